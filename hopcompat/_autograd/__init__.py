@@ -1,0 +1,1 @@
+"""The backward of the two primitives, itself written in the two primitives."""

@@ -1,0 +1,176 @@
+"""A loop's backward. Each trip is recomputed from the carries that went into it, then differentiated."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Graph
+
+from hopcompat._autograd import build, schedule
+from hopcompat._autograd.build import Tensors, row
+from hopcompat._backends import run
+from hopcompat._ir.evaluate import evaluate
+from hopcompat._ir.passes import carries_feeding, extract, reads, select, without_cotangents
+from hopcompat._ir.records import Loop, inputs, outputs, spec
+
+Gradients = list[Tensor | None]
+
+
+class _Pullback:
+    """One trip backward, for the cotangents that were given. Its carry is their values, then the constants' sums."""
+
+    def __init__(self, loop: Loop, vjp: Graph, cotangents: Sequence[Tensor | None]) -> None:
+        self._loop, self._cotangents = loop, cotangents
+        self._specs = [spec(node) for node in inputs(loop.step)]
+        live = {i for i, cotangent in enumerate(cotangents) if cotangent is not None}
+        while True:
+            self._vjp = without_cotangents(vjp, len(self._specs), live)
+            nonzero = [i for i, node in enumerate(outputs(self._vjp)) if node is not None]
+            if live.issuperset(i for i in nonzero if i < loop.carries):
+                break
+            live.update(i for i in nonzero if i < loop.carries)
+        self._carries = sorted(i for i in live if i < loop.carries)
+        self._xs = [i for i in nonzero if loop.carries <= i < loop.carries + loop.xs]
+        self._constants = [i for i in nonzero if i >= loop.carries + loop.xs]
+
+    def start(self) -> Tensors:
+        given = [(self._cotangents[i], self._specs[i]) for i in self._carries]
+        sums = [self._specs[i].zeros() for i in self._constants]
+        return [like.zeros() if cotangent is None else cotangent for cotangent, like in given] + sums
+
+    def __call__(self, carry: Tensors, arguments: Sequence[Tensor | None], trip: Tensor) -> Tensors:
+        """The next carry, then this trip's gradients for `xs`."""
+        cotangents: Gradients = [None] * self._loop.carries
+        for i, cotangent in zip(self._carries, carry):
+            cotangents[i] = cotangent
+        cotangents += [None if ys is None else row(ys, trip) for ys in self._cotangents[self._loop.carries :]]
+        found = evaluate(self._vjp, [*arguments, *cotangents], run)
+        flowing = [self._specs[i].zeros() if found[i] is None else found[i] for i in self._carries]
+        sums = [total + found[i] for i, total in zip(self._constants, carry[len(self._carries) :])]
+        return flowing + sums + [found[i] for i in self._xs]
+
+    def finish(self, results: Tensors) -> Gradients:
+        gradients: Gradients = [None] * len(self._specs)
+        for i, result in zip(self._carries + self._constants + self._xs, results, strict=True):
+            gradients[i] = result.flip(0) if i in self._xs else result
+        return gradients
+
+
+def _arguments(loop: Loop, operands: Sequence[Any], state: dict[int, Tensor], trip: Tensor) -> list[Any]:
+    """The step's inputs at `trip`, with None for those that were not kept."""
+    end = loop.carries + loop.xs
+    xs = [None if x is None else row(x, trip) for x in operands[loop.carries : end]]
+    return [*map(state.get, range(loop.carries)), *xs, *operands[end:]]
+
+
+def _counter_device(operands: Sequence[Tensor]) -> torch.device:
+    return next((tensor.device for tensor in operands if tensor.device.type != "cpu"), torch.device("cpu"))
+
+
+class Stacked:
+    """For a known length: keep, for every trip, the carries that backward reads."""
+
+    def __init__(self, loop: Loop, vjp: Graph) -> None:
+        self._loop, self._vjp = loop, vjp
+        read = reads(vjp)
+        self.kept = [i for i in range(loop.carries) if i in read]
+        self.operands_read = {i for i in read if i >= loop.carries}
+
+    def forward(self, operands: Sequence[Tensor]) -> tuple[Tensors, Tensors]:
+        loop = self._loop
+        self._length, self._device = operands[loop.carries].shape[0], _counter_device(operands)
+        arguments, results = inputs(loop.step), outputs(loop.step)
+        step = extract(loop.step, arguments, results + [arguments[i] for i in self.kept])
+        values = run(Loop(step, loop.carries, loop.xs, loop.unroll), operands)
+        return values[: len(results)], values[len(results) :]
+
+    def backward(self, operands: Sequence[Any], saved: Tensors, cotangents: Gradients) -> Gradients:
+        pullback = _Pullback(self._loop, self._vjp, cotangents)
+
+        def step(carry: Tensors, x: Tensors) -> Tensors:
+            state = {i: row(stack, x[0]) for i, stack in zip(self.kept, saved)}
+            return pullback(carry, _arguments(self._loop, operands, state, x[0]), x[0])
+
+        trips = torch.arange(self._length - 1, -1, -1, device=self._device)
+        return pullback.finish(build.scan(step, pullback.start(), [trips], self._loop.unroll))
+
+
+class Checkpointed:
+    """Keep at most `slots` states, and run the trips between them again."""
+
+    def __init__(self, loop: Loop, vjp: Graph, slots: int) -> None:
+        self._loop, self._vjp, self.slots = loop, vjp, slots
+        read = reads(vjp)
+        self.kept = carries_feeding(loop, [i for i in read if i < loop.carries])
+        self._advance = select(loop.step, range(len(inputs(loop.step))), self.kept)
+        self.operands_read = {i for i in read | reads(self._advance) if i >= loop.carries}
+
+    def forward(self, operands: Sequence[Tensor]) -> tuple[Tensors, Tensors]:
+        loop, n = self._loop, self._loop.carries
+        carry, xs, constants = list(operands[:n]), list(operands[n : n + loop.xs]), operands[n + loop.xs :]
+        self._device = _counter_device(operands)
+        self._length: Any = xs[0].shape[0] if xs else 0
+        zero = torch.zeros((), dtype=torch.int64, device=self._device)
+        length = zero.new_full((), self._length)
+        stacks = [carry[i].new_zeros((self.slots, *carry[i].shape)) for i in self.kept]
+        books = [zero, zero.new_full((self.slots,), -1), zero.new_zeros(self.slots), zero]
+
+        def step(state: Tensors, x: Tensors) -> Tensors:
+            (trip, at, levels, pending), stacks = state[n : n + 4], state[n + 4 :]
+            if xs:
+                save, slot, pending = schedule.binomial_forward(trip, length, at, pending)
+            else:
+                save, slot, levels, pending = schedule.online_forward(trip, at, levels, pending)
+            stacks = [schedule.put(stack, save, slot, state[i]) for i, stack in zip(self.kept, stacks)]
+            results = evaluate(loop.step, [*state[:n], *x, *constants], run)
+            return [*results[:n], trip + 1, schedule.put(at, save, slot, trip), levels, pending, *stacks, *results[n:]]
+
+        start = carry + books + stacks
+        if xs:
+            values = build.scan(step, start, xs)
+        else:
+            values = build.while_loop(lambda state: state[0], lambda state: step(state, []), start)
+        return values[:n] + values[len(start) :], values[n : n + 2] + values[n + 4 : len(start)]
+
+    def backward(self, operands: Sequence[Any], saved: Tensors, cotangents: Gradients) -> Gradients:
+        pullback = _Pullback(self._loop, self._vjp, cotangents)
+        trips, books = saved[0], saved[1:]
+
+        def step(carry: Tensors, x: Tensors) -> Tensors:
+            state, kept = self._restore(operands, x[0], carry[: len(books)])
+            arguments = _arguments(self._loop, operands, dict(zip(self.kept, state)), x[0])
+            return kept + pullback(carry[len(books) :], arguments, x[0])
+
+        start = books + pullback.start()
+        if self._loop.xs:
+            results = build.scan(step, start, [torch.arange(self._length - 1, -1, -1, device=self._device)])
+        else:
+            results = build.while_loop(
+                lambda state: state[0] >= 0, lambda state: [state[0] - 1, *step(state[1:], state[:1])], [trips - 1, *start]
+            )[1:]
+        return pullback.finish(results[len(books) :])
+
+    def _restore(self, operands: Sequence[Any], goal: Tensor, books: Tensors) -> tuple[Tensors, Tensors]:
+        """The state that went into trip `goal`, and the checkpoints after saving some on the way there."""
+        count = len(self.kept)
+        if not count:
+            return [], books
+
+        def trip(state: Tensors) -> Tensors:
+            arguments = _arguments(self._loop, operands, dict(zip(self.kept, state[1:])), state[0])
+            return [state[0] + 1, *evaluate(self._advance, arguments, run)]
+
+        def leg(state: Tensors) -> Tensors:
+            here, at, stacks = state[: count + 1], state[count + 1], state[count + 2 :]
+            stop = here[0] + schedule.binomial_advance(goal - here[0] + 1, (at < 0).sum() + 1)
+            here = build.while_loop(lambda here: here[0] < stop, trip, here)
+            save, slot = stop < goal, at.argmin()
+            return here + [schedule.put(stack, save, slot, value) for stack, value in zip([at, *stacks], here)]
+
+        books = [torch.where(books[0] > goal, -1, books[0]), *books[1:]]
+        latest = books[0].argmax()
+        state = build.while_loop(lambda state: state[0] < goal, leg, [row(stack, latest) for stack in books] + books)
+        return state[1 : count + 1], state[count + 1 :]

@@ -1,0 +1,117 @@
+"""Sees the body's Python-level calls to torch: swaps in stand-ins, and replaces the calls that would read a value."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from hopcompat import _torch
+from hopcompat._capture.escapes import Escapes
+from hopcompat._capture.indexing import Indexing
+from hopcompat._capture.session import Session
+from hopcompat._capture.variables import Role
+from hopcompat._errors import GradientError, StateError, TraceError, describe
+from hopcompat._ir.tracer import map_tensors
+
+_PROPERTIES: Any = Tensor
+_ACCUMULATES = (
+    "`.backward()` in a lowered body would add to `.grad` once, not once a trip.\n"
+    "Take the gradient with `torch.func.grad` and carry it."
+)
+
+
+class Calls(TorchFunctionMode):
+    def __init__(self, session: Session) -> None:
+        super().__init__()
+        self._session = session
+        self._indexing = Indexing()
+        self.escapes = Escapes(session)
+        self._handlers: dict[Any, Callable[..., Any]] = {
+            **self._indexing.handlers(),
+            **self.escapes.handlers(),
+            Tensor.backward: lambda *_, **__: session.refuse(GradientError, _ACCUMULATES),
+            torch.autograd.backward: lambda *_, **__: session.refuse(GradientError, _ACCUMULATES),
+            Tensor.register_hook: self._register_hook,
+            Tensor.register_post_accumulate_grad_hook: self._register_hook,
+            Tensor.retain_grad: self._register_hook,
+            Tensor.numpy: self._leave_torch,
+            Tensor.__array__: self._leave_torch,
+            _PROPERTIES.grad.__get__: self._get_grad,
+            _PROPERTIES.grad.__set__: self._set_grad,
+            _PROPERTIES.data.__set__: self._set_data,
+            F.scaled_dot_product_attention: self._attention,
+        }
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        originals: dict[int, Tensor] = {}
+
+        def lift(tensor: Tensor) -> Tensor:
+            stand_in = self._session.lift(tensor)
+            if stand_in is not tensor:
+                originals[id(stand_in)] = tensor
+            return stand_in
+
+        args, kwargs = map_tensors(lift, args), map_tensors(lift, kwargs or {})
+        result = self._handlers.get(func, func)(*args, **kwargs)
+        self._indexing.write_through()
+        # `self.count += 1` assigns what `add_` returns, and that must be the user's own tensor.
+        return originals.get(id(result), result)
+
+    def _register_hook(self, tensor: Tensor, *_: Any) -> Any:
+        variable = self._session.variable_of(tensor)
+        self._session.refuse(
+            GradientError,
+            f"The body registers a gradient hook on {f'`{variable.name}`' if variable else 'a tensor'}. It would run "
+            "once, while tracing, and not once a trip.\n"
+            "Register hooks on parameters before the loop, or change the gradient with an `autograd.Function`.",
+        )
+
+    def _leave_torch(self, tensor: Tensor, *_: Any, **__: Any) -> Any:
+        self._session.refuse(
+            TraceError,
+            f"The body turns a tensor ({describe(tensor)}) into a NumPy array, which a graph cannot hold.\n"
+            "Use torch's operators, or return the tensor and convert it after the loop.",
+        )
+
+    def _get_grad(self, tensor: Tensor) -> Tensor | None:
+        variable = self._session.variable_of(tensor)
+        return variable.source.grad if variable and variable.role is Role.CAPTURED else tensor.grad
+
+    def _set_grad(self, tensor: Tensor, value: Tensor | None) -> None:
+        if variable := self._session.variable_of(tensor):
+            self._session.refuse(
+                StateError,
+                f"The body assigns `{variable.name}.grad`, which cannot be carried.\n"
+                "Take the gradient with `torch.func.grad` and carry it, or write it in place with `copy_`.",
+            )
+        tensor.grad = value
+
+    def _set_data(self, tensor: Tensor, value: Tensor) -> None:
+        variable = self._session.variable_of(tensor)
+        name = variable.name if variable else "tensor"
+        if variable is None or variable.role is not Role.CAPTURED or describe(value) != describe(tensor):
+            self._session.refuse(
+                StateError,
+                f"The body assigns `{name}.data`.\n  before: {describe(tensor)}\n  after:  {describe(value)}\n"
+                "That works for a closed-over tensor that keeps its type. Otherwise write `.data.copy_(...)`.",
+            )
+        # Views of the old data keep the old values, so the write goes to a copy.
+        with torch.enable_grad():
+            fresh = tensor.clone()
+        fresh.data.copy_(value.detach())
+        self._session.stand_ins[variable].tensor = fresh
+
+    def _attention(
+        self, query: Tensor, key: Tensor, value: Tensor, attn_mask: Any = None, dropout_p: float = 0.0, *a: Any, **k: Any
+    ) -> Tensor:
+        """Fused attention kernels draw their own dropout mask, which backward could not draw again."""
+        if not (dropout_p and self._session.scope.keyed_random):
+            return F.scaled_dot_product_attention(query, key, value, attn_mask, dropout_p, *a, **k)
+        if attn_mask is not None and attn_mask.dtype == torch.bool:
+            attn_mask = torch.where(attn_mask, 0.0, float("-inf")).to(query.dtype)
+        return _torch.attention_math(query, key, value, attn_mask, dropout_p, *a, **k)

@@ -1,0 +1,271 @@
+"""The Python objects that a body can reach: their names, and what tracing changed in them.
+
+A traced body runs once, however many trips the loop makes. So a change to a Python object is either a tensor that was
+assigned, which can be carried, or an error. Either way it is undone.
+"""
+
+from __future__ import annotations
+
+import argparse
+import collections
+import functools
+import itertools
+import operator
+import random
+import sys
+import sysconfig
+import types
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from hopcompat import _torch
+from hopcompat._errors import is_library
+
+MISSING: Any = object()
+_ATOMS = (type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device, torch.Size, range)
+_INSTALLED = tuple({sysconfig.get_path(name) for name in ("stdlib", "platstdlib", "purelib", "platlib")})
+# Larger containers, such as a data set, are watched but not entered. Larger arrays are not watched.
+_MAX_ITEMS = 10_000
+
+
+@dataclass(eq=False)
+class Slot:
+    """A place that holds a value: an attribute, an item, a global or a closed-over variable."""
+
+    name: str
+    holder: Any
+    key: Any = None
+    is_buffer: bool = False
+
+    def get(self) -> Any:
+        if isinstance(self.holder, (dict, list, collections.deque)):
+            return self.holder.get(self.key, MISSING) if isinstance(self.holder, dict) else self.holder[self.key]
+        try:
+            return getattr(self.holder, self.key)
+        except (AttributeError, ValueError):  # an empty cell raises ValueError
+            return MISSING
+
+    def set(self, value: Any) -> None:
+        by_item = isinstance(self.holder, (dict, list, collections.deque))
+        if value is MISSING:
+            (operator.delitem if by_item else delattr)(self.holder, self.key)
+        else:
+            (operator.setitem if by_item else setattr)(self.holder, self.key, value)
+
+
+@dataclass
+class Change:
+    name: str
+    before: Any
+    after: Any
+    slot: Slot | None = None  # None when no one value was replaced, as when a list grew
+
+
+class Closure:
+    def __init__(self, roots: Iterable[Any]) -> None:
+        self.names: dict[int, str] = {}
+        self.tensors: list[Tensor] = []
+        self.modules: list[torch.nn.Module] = []
+        self._undo: list[Callable[[], Iterable[Change]]] = []
+        self._queue = collections.deque((root, "body") for root in roots)
+        self._alive = []
+        with _torch.disable_torch_function():
+            while self._queue:  # breadth first, so that each thing gets its shortest name
+                value, name = self._queue.popleft()
+                if id(value) not in self.names:
+                    self.names[id(value)] = name
+                    self._alive.append(value)
+                    self._visit(value, name)
+
+    def restore(self) -> list[Change]:
+        """Undo what has changed since construction, and list it."""
+        return [change for undo in self._undo for change in undo()]
+
+    def _enter(self, value: Any, name: str) -> None:
+        if not isinstance(value, _ATOMS):
+            self._queue.append((value, name))
+
+    def _visit(self, value: Any, name: str) -> None:
+        if isinstance(value, Tensor):
+            self.tensors.append(value)
+        elif isinstance(value, types.FunctionType):
+            self._function(value)
+        elif isinstance(value, (types.MethodType, types.BuiltinMethodType)):
+            self._enter(getattr(value, "__func__", None), name)
+            self._enter(value.__self__, "self" if isinstance(value, types.MethodType) else name)
+        elif isinstance(value, functools.partial):
+            self._enter(value.func, name)
+            self._enter(value.args, f"{name}.args")
+            self._enter(value.keywords, f"{name}.keywords")
+        elif isinstance(value, dict):
+            self._mapping(value, lambda key: f"{name}[{key!r}]".replace("'", '"'))
+        elif isinstance(value, (list, tuple, set, collections.deque)):
+            self._sequence(value, name)
+        elif isinstance(value, type):
+            self._class(value)
+        elif not self._opaque(value, name):
+            self._object(value, name)
+
+    def _function(self, function: types.FunctionType) -> None:
+        code = function.__code__
+        for name, cell in zip(code.co_freevars, function.__closure__ or ()):
+            self._slot(Slot(name, cell, "cell_contents"))
+        if _is_installed(code.co_filename):
+            return
+        defaults = zip(code.co_varnames[: code.co_argcount][::-1], (function.__defaults__ or ())[::-1])
+        for name, default in (*defaults, *(function.__kwdefaults__ or {}).items()):
+            self._enter(default, name)
+        used = set(_names(code))
+        for name in used & function.__globals__.keys():
+            self._slot(Slot(name, function.__globals__, name))
+            module = function.__globals__[name]
+            if isinstance(module, types.ModuleType) and not _is_installed(_file(module)):
+                for attribute in used & vars(module).keys():
+                    self._slot(Slot(f"{name}.{attribute}", vars(module), attribute))
+
+    def _class(self, cls: type) -> None:
+        if _is_installed(_file(sys.modules.get(cls.__module__))):
+            return
+        for key, value in list(vars(cls).items()):
+            if isinstance(value, (types.FunctionType, staticmethod, classmethod, property)):
+                self._enter(getattr(value, "fget", None) or getattr(value, "__func__", value), key)
+            elif not key.startswith("_") and not hasattr(value, "__get__"):
+                self._slot(Slot(f"{cls.__name__}.{key}", cls, key))
+        for base in cls.__bases__:
+            self._enter(base, base.__name__)
+
+    def _object(self, value: Any, name: str) -> None:
+        package = type(value).__module__
+        if isinstance(value, torch.nn.Module):
+            self.modules.append(value)
+            for table in _torch.MODULE_TABLES:
+                if id(held := vars(value).get(table)) not in self.names and isinstance(held, dict):
+                    self.names[id(held)] = name
+                    self._mapping(held, lambda key: f"{name}.{key}", held is _torch.buffers_of(value))
+        elif package.startswith(("torch._", "torch.fx", "hopcompat._operators")) or (
+            package.partition(".")[0] in sys.stdlib_module_names
+            and not isinstance(value, (types.SimpleNamespace, argparse.Namespace))
+        ):
+            return  # loggers, locks, files and tracers keep books of their own
+        self._enter(type(value), type(value).__name__)
+        if isinstance(held := getattr(value, "__dict__", None), dict):
+            self._mapping(held, lambda key: f"{name}.{key}")
+        for cls in type(value).__mro__:
+            for key, member in vars(cls).items() if "__slots__" in vars(cls) else ():
+                if isinstance(member, types.MemberDescriptorType):
+                    self._slot(Slot(f"{name}.{key}", value, key))
+
+    def _slot(self, slot: Slot) -> None:
+        before = slot.get()
+        self._enter(before, slot.name)
+
+        def undo() -> Iterator[Change]:
+            if not _same(before, after := slot.get()):
+                slot.set(before)
+                yield Change(slot.name, before, after, slot)
+
+        self._undo.append(undo)
+
+    def _mapping(self, held: dict[Any, Any], label: Callable[[Any], str], buffers: bool = False) -> None:
+        before = dict(held)
+        for key, value in before.items() if len(before) <= _MAX_ITEMS else ():
+            if not isinstance(value, _ATOMS):
+                self._enter(value, label(key))
+
+        def undo() -> list[Change]:
+            changes = [
+                Change(label(key), old, new, Slot(label(key), held, key, buffers))
+                for key in {**before, **held}
+                if not _same(old := before.get(key, MISSING), new := held.get(key, MISSING))
+            ]
+            for change in changes:
+                change.slot.set(change.before)  # type: ignore[union-attr]
+            return changes
+
+        self._undo.append(undo)
+
+    def _sequence(self, held: Any, name: str) -> None:
+        before = list(held)
+        for position, value in enumerate(before) if len(before) <= _MAX_ITEMS else ():
+            self._enter(value, f"{name}[{position}]")
+
+        def undo() -> list[Change]:
+            after = list(held)
+            if len(after) == len(before) and all(map(_same, before, after)):
+                return []
+            held.clear()
+            (held.update if isinstance(held, set) else held.extend)(before)
+            if len(after) != len(before) or isinstance(held, set):
+                return [Change(name, before, after)]
+            changed = [(i, f"{name}[{i}]") for i in range(len(before)) if not _same(before[i], after[i])]
+            return [Change(label, before[i], after[i], Slot(label, held, i)) for i, label in changed]
+
+        if not isinstance(held, tuple):
+            self._undo.append(undo)
+
+    def _opaque(self, value: Any, name: str) -> bool:
+        """Watch the things whose state is no Python object: random generators, arrays and iterators."""
+        read: Callable[[], Any]
+        write: Callable[[Any], Any] | None = None
+        if value is random or isinstance(value, random.Random) and not isinstance(value, random.SystemRandom):
+            read, write = value.getstate, value.setstate
+        elif value is np or value is np.random or isinstance(value, np.random.RandomState):
+            value = np.random if value is np else value
+            read, write = value.get_state, value.set_state
+        elif isinstance(value, np.random.Generator):
+            read = functools.partial(getattr, value.bit_generator, "state")
+            write = functools.partial(setattr, value.bit_generator, "state")
+        elif isinstance(value, np.ndarray) and value.size <= _MAX_ITEMS and value.dtype != object:
+            read, write = value.copy, functools.partial(np.copyto, value)
+        elif isinstance(value, types.GeneratorType):
+            read = functools.partial(_position, value)
+        elif isinstance(value, itertools.count):
+            read = value.__repr__
+        elif type(value).__module__ == "builtins" and hasattr(value, "__length_hint__"):
+            read = value.__length_hint__
+        else:
+            return False
+        before = read()
+
+        def undo() -> Iterator[Change]:
+            if _frozen(read()) != _frozen(before):
+                if write is not None:
+                    write(before)
+                yield Change(name, value, value)
+
+        self._undo.append(undo)
+        return True
+
+
+def _position(generator: Any) -> Any:
+    frame = generator.gi_frame
+    return frame and (frame.f_lasti, [id(local) for local in frame.f_locals.values()])
+
+
+def _frozen(state: Any) -> Any:
+    return _torch.pytree.tree_map_only(np.ndarray, np.ndarray.tobytes, state)
+
+
+def _same(before: Any, after: Any) -> bool:
+    return before is after or (type(before) is type(after) and isinstance(before, _ATOMS) and before == after)
+
+
+def _names(code: types.CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from _names(constant)
+
+
+def _file(module: Any) -> str | None:
+    """None for a built-in module. A notebook's code counts as the user's."""
+    return getattr(module, "__file__", None) or ("" if getattr(module, "__name__", "") == "__main__" else None)
+
+
+def _is_installed(filename: str | None) -> bool:
+    return filename is None or filename.startswith(_INSTALLED) or is_library(filename)

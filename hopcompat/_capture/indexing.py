@@ -1,0 +1,104 @@
+"""`xs[i]` and `out[i] = y` for a 0-d tensor `i`, which torch would read with `.item()`.
+
+The row is gathered instead. torch gives a view, so a write to the row or to its base is passed on to the other.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hopcompat._torch import version
+
+aten = torch.ops.aten
+
+
+def _is_counter(index: Any) -> bool:
+    if not isinstance(index, Tensor) or index.dim() != 0:
+        return False
+    return not (index.is_floating_point() or index.is_complex() or index.dtype in (torch.bool, torch.uint8))
+
+
+def _dims_taken(index: Any) -> int:
+    if index is None or index is Ellipsis or isinstance(index, bool):
+        return 0
+    is_mask = isinstance(index, Tensor) and index.dtype in (torch.bool, torch.uint8)
+    return index.dim() if is_mask else 1
+
+
+@dataclass
+class _Row:
+    base: Tensor
+    where: list[Tensor | None]
+    row: Tensor  # keeps the indexed dimension, with size 1
+    versions: tuple[int, int]
+
+    def sync(self) -> bool:
+        if version(self.row) != self.versions[1]:
+            aten.index_put_(self.base, self.where, self.row)
+        elif version(self.base) != self.versions[0]:
+            # A view made under `no_grad`, or of a leaf, never joins the graph by a write to its base.
+            with torch.set_grad_enabled(torch.is_grad_enabled() and self.base.grad_fn is not None):
+                self.row.copy_(aten.index(self.base, self.where))
+        else:
+            return False
+        self.versions = version(self.base), version(self.row)
+        return True
+
+
+class Indexing:
+    def __init__(self) -> None:
+        self._rows: list[_Row] = []
+
+    def handlers(self) -> dict[Any, Callable[..., Any]]:
+        return {
+            Tensor.__getitem__: self._get,
+            Tensor.__setitem__: self._set,
+            Tensor.select: self._select,
+            torch.select: self._select,
+        }
+
+    def write_through(self) -> None:
+        """Written rows into their bases, innermost first, and then the bases into the other rows."""
+        for row in reversed(self._rows):
+            if version(row.row) != row.versions[1]:
+                row.sync()
+        for row in self._rows:
+            row.sync()
+
+    def _get(self, tensor: Tensor, index: Any) -> Tensor:
+        tensor, index = self._gather(tensor, index)
+        return tensor[index]
+
+    def _set(self, tensor: Tensor, index: Any, value: Any) -> None:
+        count = len(self._rows)
+        tensor, index = self._gather(tensor, index)
+        tensor[index] = value
+        self.write_through()
+        del self._rows[count:]
+
+    def _select(self, input: Tensor, dim: int, index: Any) -> Tensor:
+        if not _is_counter(index):
+            return input.select(dim, index)
+        return self._get(input, (*[slice(None)] * (dim % input.dim()), index))
+
+    def _gather(self, tensor: Tensor, index: Any) -> tuple[Tensor, Any]:
+        """An equal lookup that has 0 in the place of each counter."""
+        parts = list(index) if isinstance(index, tuple) else [index]
+        if not any(map(_is_counter, parts)):
+            return tensor, index
+        dim = 0
+        for position, part in enumerate(parts):
+            if part is Ellipsis:
+                dim = tensor.dim() - sum(map(_dims_taken, parts[position:]))
+            elif _is_counter(part):
+                where = [*[None] * dim, part.to(tensor.device, torch.int64, copy=True).reshape(1)]
+                row = aten.index(tensor, where)
+                self._rows.append(_Row(tensor, where, row, (version(tensor), version(row))))
+                tensor, parts[position] = row, 0
+            dim += _dims_taken(part)
+        return tensor, tuple(parts)

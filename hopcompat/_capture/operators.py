@@ -1,0 +1,133 @@
+"""Sees the body's ATen operators: notes writes, keys random draws, and refuses what a graph cannot hold."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
+
+from hopcompat import _torch
+from hopcompat._capture import random
+from hopcompat._capture.session import Session
+from hopcompat._capture.variables import Role
+from hopcompat._errors import StateError, TraceError, describe, user_line
+from hopcompat._ir.records import Spec
+from hopcompat._ir.tracer import map_tensors
+from hopcompat._torch import TorchDispatchMode
+
+aten = torch.ops.aten
+
+_LIFTS = (aten.lift_fresh.default, aten.lift_fresh_copy.default)
+_METADATA = frozenset((*_torch.FunctionalTensor.metadata_fns, torch.ops.prim.layout.default))
+_COLLECTIVES = ("c10d", "_c10d_functional", "c10d_functional")
+
+
+class Operators(TorchDispatchMode):
+    supports_higher_order_operators = True
+
+    def __init__(self, session: Session) -> None:
+        super().__init__()
+        self._session = session
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return False
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        session, kwargs = self._session, kwargs or {}
+        if session.internal or func in _LIFTS or func in _METADATA:
+            return func(*args, **kwargs)
+        if not isinstance(func, _torch.OpOverload):
+            session.refuse(
+                TraceError,
+                f"The body calls torch's higher-order operator `{func.name()}`, whose state and gradients hopcompat "
+                "cannot vouch for.\nUse hopcompat's `while_loop`, `scan`, `cond` or `map` in its place.",
+            )
+        if func.namespace in _COLLECTIVES:
+            session.refuse(TraceError, f"The body calls the collective `{func}`. Communicate outside the loop.")
+        # Extensions, and backward passes, reach this far without having met `Calls`.
+        args, kwargs = map_tensors(lambda tensor: session.lift(tensor, below_autograd=True), (args, kwargs))
+        if _torch.is_mutable(func):
+            self._note_writes(func, args, kwargs)
+        if func.overloadpacket is aten._assert_async:
+            return self._check(args[0], args[1] if len(args) > 1 else "An assertion in the body failed.")
+        if func is aten._linalg_check_errors.default:
+            return self._check((args[0] == 0).all(), f"{args[1]} failed in the body: the matrix is not suitable.")
+        if torch.Tag.nondeterministic_seeded in func.tags and random.draws(func, args, kwargs):
+            return self._draw(func, args, kwargs)
+        return self._call(func, args, kwargs)
+
+    def _call(self, func: Any, args: Any, kwargs: Any) -> Any:
+        try:
+            result = func(*args, **kwargs)
+            if torch.Tag.dynamic_output_shape in func.tags and _unknown_sizes(result) - _unknown_sizes(args):
+                raise _torch.DynamicOutputShapeException(func)
+            return result
+        except _torch.DataDependentOutputException:
+            variable = self._session.variable_of(args[0])
+            what = f"`{variable.name}`" if variable else "a tensor"
+            kind, message = TraceError, (
+                f"The body reads the value of {what} ({describe(args[0])}) in Python: with `.item()`, an `if`, or as a "
+                "number, a slice bound or a list index. A lowered body is traced once, without values.\n"
+                "Use `hopcompat.cond` or `torch.where` for an `if`, `hopcompat.switch` for a list, "
+                "`x[i + torch.arange(n)]` for a slice, and keep other numbers as tensors."
+            )
+        except _torch.DynamicOutputShapeException:
+            kind, message = TraceError, (
+                f"The shape that `{func}` returns depends on the data, and shapes in a lowered body are fixed.\n"
+                "Keep the full shape and mask it, with `torch.where` or `masked_fill`."
+            )
+        except _torch.UnsupportedOperatorException:
+            kind, message = TraceError, (
+                f"`{func}` cannot be traced, because it has no fake implementation.\n"
+                "Give it one with `torch.library.register_fake`, or call it outside the loop."
+            )
+        self._session.refuse(kind, message)
+
+    def _note_writes(self, func: Any, args: Any, kwargs: Any) -> None:
+        if func.namespace != "aten":
+            self._session.refuse(
+                StateError,
+                f"The custom operator `{func}` writes to its arguments, which a lowered body cannot follow.\n"
+                "Call a form that returns the new value, and write that with `copy_`.",
+            )
+        for tensor in _torch.written_arguments(func, args, kwargs):
+            writes = self._session.writes.setdefault(_torch.storage_of(tensor), [])
+            writes.append((func.overloadpacket.__name__, user_line()))
+
+    def _check(self, condition: Tensor, message: str) -> None:
+        """An assertion has no result, so it would be dead code, and XLA has none. A carried flag keeps it."""
+        variable = self._session.scope.hidden(Role.CHECK, message, Spec((), torch.bool, condition.device), message)
+        self._session.stand_in(variable).logical_and_(condition.reshape(()))
+
+    def _draw(self, func: Any, args: Any, kwargs: Any) -> Any:
+        session = self._session
+        session.draws = True
+        arguments = _torch.bound_arguments(func, args, kwargs)
+        if arguments.get("generator") is not None:
+            session.refuse(
+                StateError,
+                f"`{func}` is given a `generator`, whose state cannot be carried.\n"
+                "Leave it out and seed with `torch.manual_seed`, or draw the numbers first and pass them as `xs`.",
+            )
+        if not session.scope.keyed_random:
+            return self._call(func, args, kwargs)
+        if not random.has_rule(func):
+            session.refuse(
+                TraceError,
+                f"`{func}` draws random numbers that cannot be drawn again in backward, on XLA or in a nested body.\n"
+                "Build it from `torch.rand` or `torch.randn`, or draw the numbers first and pass them as `xs`.",
+            )
+
+        def next_seed(device: torch.device) -> Tensor:
+            variable = session.scope.hidden(Role.SEED, "random seed", Spec((), torch.int64, device))
+            return session.stand_in(variable).add_(1).clone()
+
+        return random.draw(func, args, kwargs, next_seed)
+
+
+def _unknown_sizes(values: Any) -> set[Any]:
+    sizes = [size for leaf in _torch.pytree.tree_leaves(values) if isinstance(leaf, Tensor) for size in leaf.shape]
+    return set(free_unbacked_symbols(sizes))

@@ -1,0 +1,91 @@
+"""Calls that take tensors without any mode seeing them. They are redirected while some thread traces a body.
+
+For every other thread, and once the trace is over, they are torch's own.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+import torch.utils.checkpoint
+from torch import Tensor
+
+from hopcompat import _torch
+from hopcompat._capture.session import Session
+from hopcompat._errors import TraceError
+from hopcompat._ir import tracer
+
+_lock = threading.Lock()
+_users = 0
+_originals: list[tuple[Any, str, Any]] = []
+
+
+def _session() -> Session | None:
+    current = tracer.current()
+    return current if isinstance(current, Session) else None
+
+
+def _apply(cls: type, *args: Any, **kwargs: Any) -> Any:
+    """`autograd.Function.apply` would tie its gradient to the user's tensor, not to the stand-in."""
+    if (session := _session()) is not None:
+        if cls is _torch.SyncBatchNormFunction:
+            session.refuse(
+                TraceError,
+                "`SyncBatchNorm` in train mode talks to other processes, which a lowered body cannot do.\n"
+                "Use a plain BatchNorm in the body, put the layer in eval mode, or run the loop in plain eager mode.",
+            )
+        args = tuple(session.lift(arg) if isinstance(arg, Tensor) else arg for arg in args)
+        if cls is torch.utils.checkpoint.CheckpointFunction:
+            tracked = any(isinstance(arg, Tensor) and arg.requires_grad for arg in args)
+            with torch.set_grad_enabled(torch.is_grad_enabled() and tracked):
+                return args[0](*args[2:])
+    return vars(_torch.FunctionBase)["apply"].__get__(None, cls)(*args, **kwargs)
+
+
+def _no_checkpoint(original: Callable[..., Any]) -> Callable[..., Any]:
+    """Backward recomputes the whole step anyway. A second recomputation would move state and draw new numbers."""
+    return lambda *args, **kwargs: original(*args, **kwargs) if _session() is None else iter([None])
+
+
+def _lifting(original: Callable[..., Any]) -> Callable[..., Any]:
+    """`torch.func` would hide the user's tensor inside a wrapper."""
+
+    def wrap(tensor: Tensor, *args: Any) -> Tensor:
+        return original(tensor if (session := _session()) is None else session.lift(tensor), *args)
+
+    return wrap
+
+
+def _replacements() -> list[tuple[Any, str, Any]]:
+    generator = _torch.checkpoint_generator_name()
+    wrappers = [(getattr(_torch, module), name) for module, name in _torch.FUNC_WRAPPERS]
+    return [
+        (_torch.function_apply_owner(), "apply", classmethod(_apply)),
+        (torch.utils.checkpoint, generator, _no_checkpoint(getattr(torch.utils.checkpoint, generator))),
+        *((module, name, _lifting(getattr(module, name))) for module, name in wrappers),
+    ]
+
+
+@contextlib.contextmanager
+def redirected() -> Iterator[None]:
+    global _users
+    try:
+        with _lock:
+            _users += 1
+            for owner, name, replacement in _replacements() if _users == 1 else ():
+                _originals.append((owner, name, vars(owner).get(name)))
+                setattr(owner, name, replacement)
+        yield
+    finally:
+        with _lock:
+            _users -= 1
+            while _originals and not _users:
+                owner, name, original = _originals.pop()
+                if original is None:
+                    delattr(owner, name)
+                else:
+                    setattr(owner, name, original)

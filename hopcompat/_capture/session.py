@@ -1,0 +1,160 @@
+"""One run of one of the user's functions, on stand-ins whose writes become new values."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+
+from hopcompat import _torch
+from hopcompat._capture.variables import Role, Variable
+from hopcompat._errors import HopCompatError, StateError, located
+from hopcompat._ir.records import Record, Spec
+from hopcompat._ir.tracer import Tracer
+
+
+class Scope:
+    """The variables of one operator call. Its functions share them, and so do repeated traces."""
+
+    def __init__(self, names: dict[int, str]) -> None:
+        self.names = names
+        self.by_key: dict[Any, Variable] = {}
+        self.keyed_random = False
+
+    def captured(self, tensor: Tensor) -> Variable:
+        if id(tensor) not in self.by_key:
+            name = self.names.get(id(tensor), "a closed-over tensor")
+            self.by_key[id(tensor)] = Variable(
+                Role.CAPTURED, name, Spec.of(tensor), tensor, tensor.stride(), tensor.requires_grad, tensor.is_leaf
+            )
+        return self.by_key[id(tensor)]
+
+    def hidden(self, role: Role, name: str, spec: Spec, source: Any = None) -> Variable:
+        key = role, name, spec.dtype, spec.device
+        return self.by_key.setdefault(key, Variable(role, name, spec, source))
+
+
+@dataclass
+class StandIn:
+    tensor: Tensor  # what the body sees
+    leaf: Tensor  # what gradients are taken with respect to
+    start: Tensor  # the fake tensor inside `tensor` before any write
+    node: Node
+    version: int
+
+
+class Session(Tracer):
+    def __init__(self, scope: Scope, interceptors: Callable[[Session], list[Any]]) -> None:
+        super().__init__()
+        self.scope = scope
+        self.stand_ins: dict[Variable, StandIn] = {}
+        self.writes: dict[int, list[tuple[str, str]]] = {}  # by storage
+        self.draws = False
+        self.refusal: HopCompatError | None = None
+        self.internal = False
+        self._functional = _torch.FunctionalTensorMode()
+        self._interceptors = interceptors
+
+    def modes(self) -> list[Any]:
+        # The Python dispatcher gives BatchNorm a schema that admits to its writes, for cuDNN's too.
+        # Backward must run on this thread, where the modes and this session are.
+        return [
+            _torch.enable_python_dispatcher(),
+            self._functional,
+            torch.autograd.set_multithreading_enabled(False),
+            _autocast_cache_off(),
+            *self._interceptors(self),
+        ]
+
+    def refuse(self, kind: type[HopCompatError], message: str) -> NoReturn:
+        """Raise, and remember: torch's argument parser, or the body itself, may swallow the error."""
+        error = located(kind, message)
+        self.refusal = self.refusal or error
+        raise error
+
+    @contextlib.contextmanager
+    def bookkeeping(self) -> Iterator[None]:
+        """What runs inside is ours, not the body's."""
+        before, self.internal = self.internal, True
+        try:
+            with _torch.disable_torch_function(), _torch.func_transforms_off():
+                yield
+        finally:
+            self.internal = before
+
+    def owns(self, tensor: Tensor) -> bool:
+        tensor = _torch.func_unwrapped(tensor)
+        return isinstance(tensor, _torch.FunctionalTensor) and self.recorder.owns(_torch.inner_fake(tensor))
+
+    def lift(self, tensor: Tensor, below_autograd: bool = False) -> Tensor:
+        if self.owns(tensor):
+            return tensor
+        if (variable := self.scope.by_key.get(id(tensor))) in self.stand_ins:
+            return self.stand_ins[variable].tensor
+        name = self.scope.names.get(id(tensor), "a tensor")
+        if isinstance(tensor, torch.nn.parameter.UninitializedTensorMixin):
+            self.refuse(
+                StateError,
+                f"`{name}` belongs to a lazy module that is not initialized yet.\n"
+                "Call the module once on an example input before the loop.",
+            )
+        with self.bookkeeping():
+            if tensor.layout != torch.strided or tensor.is_quantized or tensor.is_nested:
+                self.refuse(StateError, f"`{name}` is sparse, nested or quantized. A lowered body takes dense tensors.")
+            return self.stand_in(self.scope.captured(tensor), below_autograd)
+
+    def stand_in(self, variable: Variable, below_autograd: bool = False) -> Tensor:
+        if variable not in self.stand_ins:
+            with self.bookkeeping():
+                fake = self.recorder.placeholder(variable.spec, variable.strides)
+                node = self.recorder.node(fake)
+                tensor = leaf = _torch.FunctionalTensor.to_functional(fake).requires_grad_(variable.requires_grad)
+                if variable.requires_grad and not variable.is_leaf and not below_autograd:
+                    with torch.enable_grad():
+                        tensor = leaf.clone()
+                start = self.recorder.bind(self.unwrap(tensor), node)
+                self.stand_ins[variable] = StandIn(tensor, leaf, start, node, _torch.version(tensor))
+        return self.stand_ins[variable].tensor
+
+    def variable_of(self, tensor: Tensor) -> Variable | None:
+        return next((variable for variable, held in self.stand_ins.items() if held.tensor is tensor), None)
+
+    def hoist(self, constant: Tensor) -> Node:
+        with _torch.outer_modes_off():
+            spec, values = Spec.of(constant), constant.tolist()
+        if not spec.shape:
+            return self.recorder.full(spec, values)
+        variable = self.scope.hidden(Role.CONSTANT, repr(values), spec, values)
+        if variable not in self.stand_ins:
+            fake = self.recorder.placeholder(spec)
+            self.stand_ins[variable] = StandIn(fake, fake, fake, self.recorder.node(fake), 0)
+        return self.stand_ins[variable].node
+
+    def unwrap(self, tensor: Tensor) -> Tensor:
+        """The fake tensor that holds a stand-in's present value."""
+        with self.bookkeeping():
+            return tensor.from_functional() if isinstance(tensor, _torch.FunctionalTensor) else tensor
+
+    def node(self, tensor: Tensor) -> Node:
+        return self.recorder.node(self.unwrap(self.lift(tensor)))
+
+    def call(self, record: Record, operands: Sequence[Tensor]) -> list[Tensor]:
+        fakes = [self.unwrap(self.lift(operand)) for operand in operands]
+        with self.bookkeeping():
+            return [_torch.FunctionalTensor.to_functional(fake) for fake in self.recorder.call(record, fakes)]
+
+
+@contextlib.contextmanager
+def _autocast_cache_off() -> Iterator[None]:
+    """The cache would keep our stand-ins, and would miss a write to a weight."""
+    before = torch.is_autocast_cache_enabled()
+    torch.set_autocast_cache_enabled(False)
+    try:
+        yield
+    finally:
+        torch.set_autocast_cache_enabled(before)

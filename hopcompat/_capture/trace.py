@@ -1,0 +1,206 @@
+"""Traces an operator's functions until what is known about their variables stops changing."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hopcompat import _torch
+from hopcompat._call import Call, Function
+from hopcompat._capture import aliasing
+from hopcompat._capture.calls import Calls
+from hopcompat._capture.operators import Operators
+from hopcompat._capture.redirects import redirected
+from hopcompat._capture.session import Scope, Session
+from hopcompat._capture.variables import Output, Role, Trace, Variable
+from hopcompat._errors import GradientError, StateError, describe, fail
+from hopcompat._ir import tracer
+from hopcompat._ir.records import Spec
+from hopcompat._results import conform, split
+
+
+@dataclass
+class Captured:
+    traces: list[Trace]
+    carries: list[Variable]
+    others: list[Variable] = field(default_factory=list)  # every other variable that some trace touches
+    differentiable: bool = False
+
+
+def capture(call: Call, names: dict[int, str], after_each: Callable[[], None]) -> Captured:
+    """`names` gives tensors their names, by id. `after_each` runs after each function."""
+    scope = Scope(names)
+    scope.keyed_random = tracer.current() is not None
+    carries, rows = _declare(call, scope)
+    differentiate = torch.is_grad_enabled() and not _torch.is_exporting()
+    while True:
+        runs: list[_Run] = []
+        for function in call.functions:
+            runs.append(_Run(scope, function, carries, rows, runs[0] if runs else None, len(runs)))
+            after_each()
+        traces = [run.trace for run in runs]
+        variables = list(dict.fromkeys([*carries, *rows, *(v for trace in traces for v in trace.inputs)]))
+        differentiable = differentiate and any(trace.differentiable for trace in traces)
+        # A carry that comes out requiring grad goes into the next trip that way.
+        gained = [
+            variable
+            for variable in variables
+            if differentiate and call.index is None and variable.role is not Role.LAYER and not variable.requires_grad
+            if any(variable in trace.differentiable for trace in traces)
+        ]
+        for variable in gained:
+            variable.requires_grad, variable.is_leaf = True, False
+        repeatable = differentiable or any(variable.spec.device.type == "xla" for variable in variables)
+        rekey = repeatable and not scope.keyed_random and any(trace.draws for trace in traces)
+        scope.keyed_random |= rekey
+        if not gained and not rekey:
+            break
+    written = {variable for trace in traces for variable in trace.written}
+    read = {v for trace in traces for v, node in trace.inputs.items() if node.users or node in trace.outputs.values()}
+    aliasing.check_inputs([v for v in variables if v in read or v in written], written)
+    if call.index is None:
+        aliasing.check_carries(runs[0].shared, written, read)
+    for run in runs if differentiable else ():
+        run.differentiate()
+    variables = list(dict.fromkeys([*variables, *(v for trace in traces for v in trace.inputs)]))
+    return Captured(traces, carries, variables[len(carries) :], differentiable)
+
+
+def _declare(call: Call, scope: Scope) -> tuple[list[Variable], list[Variable]]:
+    grad = torch.is_grad_enabled()
+    carries, rows = [], []
+    for position, (tensor, name) in enumerate(zip(call.carry, call.carry_names, strict=True)):
+        role = Role.CARRY if position < len(call.carry) - call.rebound else Role.REBOUND
+        carries.append(Variable(role, name, Spec.of(tensor), tensor, _dense(tensor), grad and tensor.requires_grad))
+    for tensor, name in zip(call.xs, call.xs_names, strict=True):
+        spec = Spec(tuple(tensor.shape[1:]), tensor.dtype, tensor.device)
+        rows.append(Variable(Role.ROW, name, spec, tensor, None, grad and tensor.requires_grad))
+    for column in call.layers:
+        variable = scope.captured(column[0])
+        variable.role, variable.source = Role.LAYER, list(column)
+        variable.requires_grad = any(tensor.requires_grad for tensor in column)
+    return carries, rows
+
+
+def _dense(tensor: Tensor) -> tuple[Any, ...] | None:
+    """The strides that a private copy of `tensor` has, or None for contiguous ones."""
+    if not all(isinstance(n, int) for n in (*tensor.shape, *tensor.stride())) or tensor.is_contiguous():
+        return None
+    layout = tensor.shape, tensor.stride()
+    with _torch.outer_modes_off():
+        return torch.empty_like(torch.empty_strided(*layout, device="meta")).stride()
+
+
+class _Run:
+    """One function traced forward. `differentiate` continues the same trace into its backward.
+
+    The derivative comes from the user's own code and not from the pure graph, which has lost `detach`, `no_grad` and
+    custom backward functions.
+    """
+
+    def __init__(
+        self,
+        scope: Scope,
+        function: Function,
+        carries: list[Variable],
+        rows: list[Variable],
+        first: _Run | None,
+        number: int,
+    ) -> None:
+        self._session = session = Session(scope, self._interceptors)
+        with session.active(), redirected():
+            try:
+                new, result = function([*map(session.stand_in, carries)], [*map(session.stand_in, rows)])
+                self._calls.escapes.finish()
+            finally:
+                if session.refusal is not None:
+                    raise session.refusal from None
+            if first is not None:
+                with _torch.disable_torch_function():
+                    result = conform(first.trace.result, result, ("branch 0", f"branch {number}"))
+            with session.bookkeeping():
+                self._collect(dict(zip(carries, map(session.lift, new), strict=True)), result)
+
+    def _interceptors(self, session: Session) -> list[Any]:
+        self._calls = Calls(session)
+        return [Operators(session), self._calls]
+
+    def _collect(self, carried: dict[Variable, Tensor], result: Any) -> None:
+        session = self._session
+        results = [session.lift(tensor) for tensor in split(result)[0]]
+        self._values: dict[Output, Tensor] = {}
+        written, quiet = {}, set()
+        for variable, held in list(session.stand_ins.items()):
+            value = carried.get(variable, held.tensor)
+            if session.unwrap(held.tensor) is not held.start:
+                written[variable] = session.writes.get(_torch.storage_of(held.tensor), [])
+                if _torch.version(held.tensor) == held.version:
+                    quiet.add(variable)
+            if variable in written or value is not held.tensor or value.requires_grad < variable.requires_grad:
+                self._values[variable] = value
+                if variable not in carried and Spec.of(value) != variable.spec:
+                    fail(
+                        StateError,
+                        f"The body resizes `{variable.name}`.\n  before: {describe(held.start)}\n"
+                        f"  after:  {describe(value)}\n"
+                        "State keeps its shape. Run the module once before the loop, so that it has its final size.",
+                    )
+        self._values.update(enumerate(results))
+        final = {variable: carried.get(variable, held.tensor) for variable, held in session.stand_ins.items()}
+        self.shared = [
+            (carry, other)
+            for carry in carried
+            for other in final
+            if other is not carry and _torch.storage_of(final[carry]) == _torch.storage_of(final[other])
+        ]
+        self.trace = Trace(
+            graph=session.recorder.graph,
+            outputs={output: session.node(value) for output, value in self._values.items()},
+            inputs={variable: held.node for variable, held in session.stand_ins.items()},
+            differentiable={output for output, value in self._values.items() if value.requires_grad},
+            result=result,
+            written=written,
+            quiet=quiet,
+            draws=session.draws,
+        )
+
+    def differentiate(self) -> None:
+        session, trace = self._session, self.trace
+        outputs = [output for output in self._values if output in trace.differentiable]
+        leaves = {variable: held.leaf for variable, held in session.stand_ins.items() if variable.requires_grad}
+        if not outputs or not leaves:
+            return
+        values = [self._values[output] for output in outputs]
+        with session.active(), redirected(), _torch.disable_autocast():
+            self._refuse_leaks(values)
+            seeds = [Variable(Role.CARRY, "cotangent", Spec.of(value)) for value in values]
+            cotangents = [session.stand_in(seed) for seed in seeds]
+            trace.cotangents = {output: session.stand_ins.pop(seed).node for output, seed in zip(outputs, seeds)}
+            try:
+                found = torch.autograd.grad(values, list(leaves.values()), cotangents, allow_unused=True)
+            except (RuntimeError, ValueError) as error:
+                trace.failure = error.with_traceback(None)
+                return
+            trace.gradients = {v: session.node(g) for v, g in zip(leaves, found) if g is not None}
+        trace.inputs.update({variable: held.node for variable, held in session.stand_ins.items()})
+
+    def _refuse_leaks(self, values: list[Tensor]) -> None:
+        """A gradient that runs to one of the user's tensors, and not to its stand-in, would be lost."""
+        stack, seen = [value.grad_fn for value in values], set()
+        while stack:
+            if (node := stack.pop()) is None or node in seen:
+                continue
+            seen.add(node)
+            leaf = getattr(node, "variable", None)
+            if isinstance(leaf, Tensor) and not self._session.owns(leaf):
+                fail(
+                    GradientError,
+                    f"`{self._session.scope.names.get(id(leaf), 'A tensor')}` reaches the body's result through a call "
+                    "that tracing cannot see, such as an extension or a stored `Function.apply`.\n"
+                    "Write `Function.apply(...)` in the body, or pass the call `tensor.view_as(tensor)`.",
+                )
+            stack.extend(following for following, _ in node.next_functions)

@@ -1,0 +1,97 @@
+"""What goes into and comes out of a traced body."""
+
+from __future__ import annotations
+
+import enum
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Graph, Node
+
+from hopcompat._ir.passes import extract
+from hopcompat._ir.records import Spec
+
+aten = torch.ops.aten
+
+
+class Role(enum.Enum):
+    CARRY = "carry"
+    REBOUND = "rebound"  # an attribute, item or variable that the body assigns; it travels as a carry
+    ROW = "xs"  # `source` is the whole of it
+    LAYER = "layer"  # `source` is one tensor for each trip; the body names the first
+    CAPTURED = "captured"
+    CONSTANT = "constant"  # made by `torch.tensor` in the body
+    SEED = "seed"
+    CHECK = "check"  # true until an assertion in the body fails; `source` is its message
+
+
+@dataclass(eq=False)
+class Variable:
+    role: Role
+    name: str
+    spec: Spec
+    source: Any = None
+    strides: tuple[Any, ...] | None = None
+    requires_grad: bool = False
+    is_leaf: bool = False
+
+
+# An output of a body: a variable's next value, or the result at a position
+Output = Variable | int
+
+
+@dataclass
+class Trace:
+    """One function, forward and then backward in one graph."""
+
+    graph: Graph
+    inputs: dict[Variable, Node]
+    outputs: dict[Output, Node]  # of the variables, only those that change
+    differentiable: set[Output]
+    result: Any  # as the function returned it, for its structure
+    written: dict[Variable, list[tuple[str, str]]]  # in place, with the operator and the line of each write
+    quiet: set[Variable]  # written behind autograd's back, as BatchNorm does
+    draws: bool
+    cotangents: dict[Output, Node] = field(default_factory=dict)
+    gradients: dict[Variable, Node] = field(default_factory=dict)
+    failure: Exception | None = None
+
+    def forward(self, inputs: list[Variable], outputs: list[Output]) -> Graph:
+        arguments = [self._input(variable) for variable in inputs]
+        return extract(self.graph, arguments, [self._output(output) for output in outputs])
+
+    def backward(self, inputs: list[Variable], outputs: list[Output]) -> Graph:
+        """From `inputs` and a cotangent for each of `outputs` to a gradient, or None, for each of `inputs`."""
+        cotangents = {o: self.cotangents.get(o) or self._placeholder(self._output(o).meta["spec"]) for o in outputs}
+        gradients = dict(self.gradients)
+        for variable, cotangent in cotangents.items():
+            # State that only another branch writes passes through this one.
+            if isinstance(variable, Variable) and variable.requires_grad and variable not in self.outputs:
+                gradients[variable] = self._add(gradients.get(variable), cotangent)
+        arguments = [*map(self._input, inputs), *cotangents.values()]
+        return extract(self.graph, arguments, [gradients.get(variable) for variable in inputs])
+
+    def _input(self, variable: Variable) -> Node:
+        if variable not in self.inputs:
+            self.inputs[variable] = self._placeholder(variable.spec)
+        return self.inputs[variable]
+
+    def _output(self, output: Output) -> Node:
+        if output in self.outputs or isinstance(output, int):
+            return self.outputs[output]
+        return self._input(output)
+
+    def _placeholder(self, spec: Spec) -> Node:
+        with self.graph.inserting_before(None):
+            node = self.graph.placeholder("input")
+        node.meta["spec"] = spec
+        return node
+
+    def _add(self, a: Node | None, b: Node) -> Node:
+        if a is None:
+            return b
+        node = self.graph.call_function(aten.add.Tensor, (a, b))
+        node.meta["spec"] = b.meta["spec"]
+        return node

@@ -1,0 +1,82 @@
+"""The errors, and how they point at the user's code."""
+
+from __future__ import annotations
+
+import os
+import sys
+from types import FrameType
+from typing import NoReturn
+
+import torch
+
+
+class HopCompatError(ValueError):
+    """Base of every error that hopcompat raises."""
+
+
+class ArgumentError(HopCompatError):
+    """An argument, or a value that a body returns, is not what the operator takes."""
+
+
+class CarryError(HopCompatError):
+    """A carry changed its structure, shape, dtype or device, or branches disagree about their results."""
+
+
+class TraceError(HopCompatError):
+    """A body does something that one graph cannot hold, such as reading a tensor's value in Python."""
+
+
+class StateError(HopCompatError):
+    """A body has a side effect that cannot be carried."""
+
+
+class GradientError(HopCompatError):
+    """A derivative was asked for that a lowered loop or branch cannot give."""
+
+
+class StepLimitError(HopCompatError):
+    """A loop reached `max_steps` with its predicate still true."""
+
+
+class SetupError(HopCompatError):
+    """Something that hopcompat needs is not installed, or does not match."""
+
+
+WRITES_XS = "The body writes to `{}`, a slice of the sequence that it scans.\nClone the slice before you write to it."
+STEP_LIMIT = "while_loop reached max_steps"
+
+_LIBRARIES = tuple(os.path.dirname(path) + os.sep for path in (__file__, torch.__file__))
+
+
+def is_library(filename: str) -> bool:
+    """Whether a file is torch's, hopcompat's or generated, as opposed to the user's."""
+    return filename.startswith((*_LIBRARIES, "<eval_with_key>", "<frozen")) or filename.endswith("contextlib.py")
+
+
+def user_line() -> str:
+    """`file:line` of the innermost frame that is the user's."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and is_library(frame.f_code.co_filename):
+        frame = frame.f_back
+    return "an unknown line" if frame is None else f"{frame.f_code.co_filename}:{frame.f_lineno}"
+
+
+def located(kind: type[HopCompatError], message: str, line: str | None = None) -> HopCompatError:
+    return kind(f"{message}\n  at {line or user_line()}")
+
+
+def fail(kind: type[HopCompatError], message: str, line: str | None = None) -> NoReturn:
+    if torch.compiler.is_dynamo_compiling():
+        # With fullgraph=True this puts our words into torch's error. Otherwise the operator runs again
+        # outside Dynamo and raises for real.
+        torch._dynamo.graph_break(msg=f"hopcompat: {message}")
+    raise located(kind, message, line)
+
+
+def describe(value: object) -> str:
+    """A value's type as errors show it: `float32[16, 32]`."""
+    if not isinstance(value, torch.Tensor):
+        return "None" if value is None else type(value).__name__
+    sizes = ", ".join([str(size) for size in value.shape])
+    device = "" if value.device.type == "cpu" else f" on {value.device}"
+    return f"{str(value.dtype)[len('torch.') :]}[{sizes}]{device}"

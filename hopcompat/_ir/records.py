@@ -1,0 +1,106 @@
+"""The two primitives. A back end sees these and flat lists of tensors, nothing else.
+
+A graph is an `fx.Graph` of non-mutating ATen calls whose meaning does not depend on strides. Each node that gives a
+tensor has a `Spec` in `meta["spec"]`. A nested record is a node whose target is `nested`.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.fx import Graph, Node
+
+
+class Spec(NamedTuple):
+    shape: tuple[Any, ...]
+    dtype: torch.dtype
+    device: torch.device
+
+    @classmethod
+    def of(cls, tensor: Tensor) -> Spec:
+        return cls(tuple(tensor.shape), tensor.dtype, tensor.device)
+
+    def stacked(self, length: Any) -> Spec:
+        return self._replace(shape=(length, *self.shape))
+
+    def zeros(self) -> Tensor:
+        return torch.zeros(self.shape, dtype=self.dtype, device=self.device)
+
+    @property
+    def nbytes(self) -> Any:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+
+@dataclass(frozen=True, eq=False)
+class Size:
+    """A symbolic number among a node's arguments. It belongs to the shape environment of the surrounding trace."""
+
+    value: Any
+
+    def __repr__(self) -> str:
+        return str(self.value)
+
+
+@dataclass(frozen=True, eq=False)
+class Loop:
+    """`step` maps `(*carries, *x, *constants)` to `(*carries, *y)`.
+
+    With `xs > 0` it runs once for each row of the next `xs` operands, and stacks each `y`. With `xs == 0` it runs
+    while the first carry, one boolean, is true, and has no `y`. Written state and the random seed are carries.
+    """
+
+    step: Graph
+    carries: int
+    xs: int = 0
+    unroll: int = 1  # steps to a trip; a hint for speed that changes no result
+
+    @property
+    def graphs(self) -> tuple[Graph, ...]:
+        return (self.step,)
+
+
+@dataclass(frozen=True, eq=False)
+class Branch:
+    """The first operand is an int64 index, known to be in range. That graph runs on the other operands."""
+
+    graphs: tuple[Graph, ...]
+
+
+Record = Loop | Branch
+Run = Callable[[Record, Sequence[Tensor]], list[Tensor]]
+
+
+def nested(*operands: Tensor) -> list[Tensor]:
+    """The target of a node that runs `meta["record"]`. Only an interpreter of graphs gives it meaning."""
+    raise NotImplementedError
+
+
+def inputs(graph: Graph) -> list[Node]:
+    return [node for node in graph.nodes if node.op == "placeholder"]
+
+
+def outputs(graph: Graph) -> list[Any]:
+    """Nodes, or None where a derivative is known to be zero."""
+    return list(next(iter(reversed(graph.nodes))).args[0])
+
+
+def spec(node: Node) -> Spec:
+    return node.meta["spec"]
+
+
+def result_specs(record: Record, operands: Sequence[Tensor]) -> list[Spec]:
+    specs = [spec(node) for node in outputs(record.graphs[0])]
+    if isinstance(record, Loop):
+        specs[record.carries :] = [y.stacked(operands[record.carries].shape[0]) for y in specs[record.carries :]]
+    return specs
+
+
+def all_nodes(record: Record) -> list[Node]:
+    """The nodes of a record, and of the records inside it."""
+    nodes = [node for graph in record.graphs for node in graph.nodes]
+    return nodes + [inner for node in nodes if node.target is nested for inner in all_nodes(node.meta["record"])]

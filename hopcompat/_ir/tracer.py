@@ -1,0 +1,92 @@
+"""Turns a function into a graph. Each outside tensor that it touches becomes an input, when first touched."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+from torch.overrides import TorchFunctionMode
+
+from hopcompat import _torch
+from hopcompat._ir.recorder import Recorder
+from hopcompat._ir.records import Record, Spec
+
+_thread = threading.local()
+
+
+def current() -> Tracer | None:
+    return getattr(_thread, "tracer", None)
+
+
+def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
+    """Map over the tensors in an operator's arguments."""
+    if isinstance(value, Tensor):
+        return function(value)
+    if type(value) in (tuple, list):
+        return type(value)(map_tensors(function, item) for item in value)
+    if type(value) is dict:
+        return {key: map_tensors(function, item) for key, item in value.items()}
+    if isinstance(value, (tuple, list)) and not isinstance(value, torch.Size):
+        return _torch.pytree.tree_map_only(Tensor, function, value)
+    return value
+
+
+class Tracer:
+    """Traces functions that write nothing. `Session` extends it to the user's bodies."""
+
+    def __init__(self) -> None:
+        outer = _torch.fake_mode()
+        self.recorder = Recorder(None if outer is None else outer.shape_env, self.hoist)
+        self.lifted: dict[int, tuple[Tensor, Tensor]] = {}
+
+    @contextlib.contextmanager
+    def active(self) -> Iterator[None]:
+        previous = current()
+        grad_enabled = torch.is_grad_enabled()
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(_torch.outer_modes_off())
+            stack.enter_context(torch.inference_mode(False))
+            stack.enter_context(torch.set_grad_enabled(grad_enabled))
+            stack.enter_context(self.recorder)
+            for mode in self.modes():
+                stack.enter_context(mode)
+            stack.callback(setattr, _thread, "tracer", previous)
+            _thread.tracer = self
+            yield
+
+    def modes(self) -> list[Any]:
+        return [torch.no_grad(), _torch.disable_autocast(), _Lifting(self)]
+
+    def lift(self, tensor: Tensor) -> Tensor:
+        """The tensor that stands for `tensor` in this trace."""
+        if self.recorder.owns(tensor):
+            return tensor
+        if id(tensor) not in self.lifted:
+            with _torch.disable_torch_function():
+                self.lifted[id(tensor)] = tensor, self.recorder.placeholder(Spec.of(tensor))
+        return self.lifted[id(tensor)][1]
+
+    def hoist(self, constant: Tensor) -> Node:
+        return self.node(constant)
+
+    def node(self, tensor: Tensor) -> Node:
+        return self.recorder.node(self.lift(tensor))
+
+    def call(self, record: Record, operands: Sequence[Tensor]) -> list[Tensor]:
+        lifted = [self.lift(operand) for operand in operands]
+        with _torch.disable_torch_function():
+            return self.recorder.call(record, lifted)
+
+
+class _Lifting(TorchFunctionMode):
+    def __init__(self, tracer: Tracer) -> None:
+        super().__init__()
+        self._lift = tracer.lift
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return func(*map_tensors(self._lift, args), **map_tensors(self._lift, kwargs or {}))

@@ -1,0 +1,93 @@
+"""The way in for Python functions: in eager mode, on XLA, under non-strict export and after a graph break."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hopcompat import _torch
+from hopcompat._call import Call
+from hopcompat._capture import rebinding
+from hopcompat._capture.closure import MISSING, Change, Closure, Slot
+from hopcompat._capture.trace import capture
+from hopcompat._errors import StateError, TraceError, describe, fail
+from hopcompat._lowering.pipeline import execute
+
+
+class _Rebinds(Exception):
+    def __init__(self, slots: list[Slot]) -> None:
+        self.slots = slots
+
+
+def lower(call: Call) -> tuple[list[Tensor], Any]:
+    if _torch.in_func_transform() or torch.jit.is_tracing():
+        fail(
+            TraceError,
+            f"A lowered `{call.label}` cannot run under a `torch.func` transform or `torch.jit.trace`.\n"
+            "Put the transform inside the body, use `backward()` or `torch.export`, or run in plain eager mode.",
+        )
+    closure = Closure(call.functions)
+    slots: list[Slot] = []
+    count = len(call.carry)
+
+    def review() -> None:
+        if changes := closure.restore():
+            raise _Rebinds(_carriable(changes))
+
+    while True:
+        held = rebinding.held(slots)
+        extended = dataclasses.replace(
+            call,
+            functions=[rebinding.carrying(function, slots, count) for function in call.functions],
+            carry=[*call.carry, *held],
+            carry_names=[*call.carry_names, *rebinding.names(slots)],
+            rebound=len(held),
+        )
+        try:
+            captured = capture(extended, closure.names, review)
+            break
+        except _Rebinds as found:
+            slots += found.slots
+        finally:
+            closure.restore()
+    carry, result = execute(extended, captured)
+    rebinding.assign(slots, carry[count:], _torch.is_exporting())
+    return carry[:count], result
+
+
+def _carriable(changes: list[Change]) -> list[Slot]:
+    with _torch.disable_torch_function():
+        problems = [_problem(c) for c in changes if c.slot is None or not rebinding.can_carry(c.before, c.after)]
+    if problems:
+        fail(StateError, "\n".join(problems))
+    return [change.slot for change in changes if change.slot is not None]
+
+
+def _problem(change: Change) -> str:
+    def show(value: Any) -> str:
+        if value is MISSING:
+            return "not set"
+        if isinstance(value, (list, set)):
+            return f"{len(value)} items"
+        return repr(value) if isinstance(value, (bool, int, float, str)) else describe(value)
+
+    if change.slot is not None and any(isinstance(leaf, Tensor) for leaf in _torch.pytree.tree_leaves(change.after)):
+        if change.before is not MISSING:
+            return rebinding.changed_type(change.name, change.before, change.after)
+        fix = "Give it a tensor of that type before the loop, for example by running the module once."
+    elif change.before is change.after:
+        return (
+            f"The body advances or changes `{change.name}`. A lowered body runs once in Python, not once a trip.\n"
+            "Use torch's random functions and tensors, or make the values first and pass them as `xs`."
+        )
+    elif change.slot is None:
+        fix = "Return the values from `scan`, which stacks them, or write them into a tensor: `out[i] = value`."
+    else:
+        fix = "Keep it in a tensor (`register_buffer`), or make it a carry."
+    return (
+        f"The body changes `{change.name}`, a Python side effect that cannot be carried.\n"
+        f"  before: {show(change.before)}\n  after:  {show(change.after)}\n{fix}"
+    )

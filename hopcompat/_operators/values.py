@@ -1,0 +1,169 @@
+"""Checks and converts what the user passes to an operator, and what a body returns."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hopcompat._errors import ArgumentError, CarryError, describe, fail
+from hopcompat._results import leaf_names, leaves_like, same_type, sketch
+from hopcompat._torch import pytree
+
+_NUMBERS = (bool, int, float, complex, torch.SymBool, torch.SymInt, torch.SymFloat)
+
+
+def number_dtype(value: Any) -> torch.dtype:
+    if isinstance(value, (bool, torch.SymBool)):
+        return torch.bool
+    if isinstance(value, (int, torch.SymInt)):
+        return torch.int64
+    return torch.complex64 if isinstance(value, complex) else torch.get_default_dtype()
+
+
+def scalar(value: Any, device: torch.device, dtype: torch.dtype | None = None) -> Tensor:
+    dtype = dtype or number_dtype(value)
+    if device.type == "xla" and not torch.compiler.is_compiling():
+        # As data. `full` would be a constant in the graph, and each new value a new compilation.
+        return torch.tensor(value, dtype=dtype).to(device)
+    return torch.scalar_tensor(value, dtype=dtype, device=device)
+
+
+def tensors_only(tree: Any, device: torch.device, what: str) -> Any:
+    """`tree` with 0-d tensors for its numbers."""
+    if isinstance(tree, Tensor) or tree is None:
+        return tree
+    leaves, structure = pytree.tree_flatten(tree)
+    for position, leaf in enumerate(leaves):
+        if isinstance(leaf, _NUMBERS):
+            leaves[position] = scalar(leaf, device)
+        elif leaf is not None and not isinstance(leaf, Tensor):
+            fail(
+                ArgumentError,
+                f"`{leaf_names(tree, what)[position]}` is a {describe(leaf)}. Only tensors, numbers and None can pass "
+                "through a loop or a branch.\nClose over it, or register its class as a pytree node.",
+            )
+    return pytree.tree_unflatten(leaves, structure)
+
+
+def predicate(value: Any, device: torch.device, what: str) -> Tensor:
+    if isinstance(value, (bool, torch.SymBool)):
+        return scalar(value, device)
+    if not isinstance(value, Tensor) or value.dtype != torch.bool or value.numel() != 1:
+        fail(
+            ArgumentError,
+            f"{what} must be one boolean.\n  expected: bool[]\n  got:      {describe(value)}\n"
+            "Compare it, as in `x > 0`, and reduce several values with `.all()` or `.any()`.",
+        )
+    return value
+
+
+def integer(value: Any, device: torch.device, what: str) -> Tensor:
+    if isinstance(value, (int, torch.SymInt)):
+        return scalar(value, device, torch.int64)
+    if not isinstance(value, Tensor) or value.is_floating_point() or value.is_complex() or value.numel() != 1:
+        fail(ArgumentError, f"{what} must be one integer.\n  expected: int64[]\n  got:      {describe(value)}")
+    return value.reshape(()).to(device, torch.int64)
+
+
+def check_count(value: Any, name: str, least: int) -> None:
+    if value is not None and (isinstance(value, bool) or not isinstance(value, (int, torch.SymInt)) or value < least):
+        fail(ArgumentError, f"`{name}` must be an int of at least {least}, but it is {value!r}.")
+
+
+def check_callable(function: Any, name: str) -> None:
+    if not callable(function):
+        fail(ArgumentError, f"`{name}` must be a function or a module, but it is a {describe(function)}.")
+
+
+def parameter_names(function: Callable[..., Any], defaults: Sequence[str]) -> list[str]:
+    """What the user's function calls its first arguments."""
+    if torch.compiler.is_dynamo_compiling():
+        return list(defaults)
+    try:
+        parameters = inspect.signature(getattr(function, "forward", function)).parameters.values()
+    except (TypeError, ValueError):
+        return list(defaults)
+    named = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+    return named[: len(defaults)] + list(defaults[len(named) :])
+
+
+class Carry:
+    """A tuple of pytrees that goes round a loop. `roots` gives, when asked, the user's name for each."""
+
+    def __init__(self, parts: Sequence[Any], device: torch.device, body: str, roots: Callable[[], list[str]]) -> None:
+        self._body, self._roots = body, roots
+        self.flat = all([isinstance(part, Tensor) for part in parts])
+        if not self.flat:
+            parts = [tensors_only(part, device, name) for part, name in zip(parts, roots())]
+            self.flat = all([isinstance(part, Tensor) for part in parts])
+        self.initial = tuple(parts)
+        self._leaves, self._structure = pytree.tree_flatten(self.initial)
+        self.tensors = [leaf for leaf in self._leaves if leaf is not None]
+        self._types = [(tensor.shape, tensor.dtype, tensor.device) for tensor in self.tensors]
+
+    def names(self) -> list[str]:
+        if torch.compiler.is_dynamo_compiling():
+            return [f"carry {position}" for position in range(len(self.tensors))]
+        return [name for name, leaf in zip(self._leaf_names(), self._leaves) if leaf is not None]
+
+    def pack(self, tensors: Sequence[Tensor]) -> tuple[Any, ...]:
+        if self.flat:
+            return tuple(tensors)
+        rest = iter(tensors)
+        return pytree.tree_unflatten([None if leaf is None else next(rest) for leaf in self._leaves], self._structure)
+
+    def check(self, parts: tuple[Any, ...]) -> tuple[Any, ...]:
+        """`parts`, as the next trip gets them. This runs on every trip in plain eager mode."""
+        if self.flat and len(parts) == len(self._types):
+            for part, expected in zip(parts, self._types):
+                if not isinstance(part, Tensor) or (part.shape, part.dtype, part.device) != expected:
+                    break
+            else:
+                return parts
+        return self.pack(self.unpack(parts))
+
+    def unpack(self, parts: tuple[Any, ...]) -> list[Tensor]:
+        leaves = leaves_like(self._structure, parts)
+        if leaves is None:
+            one = len(self.initial) == 1 == len(parts)
+            before, after = (sketch(tree[0] if one else tree) for tree in (self.initial, parts))
+            fail(
+                CarryError,
+                f"{self._body} changed the structure of the carry `{', '.join(self._roots())}`.\n"
+                f"  before: {before}\n  after:  {after}\nReturn the same containers, with the same keys and lengths.",
+            )
+        leaves = [_like(old, new) for old, new in zip(self._leaves, leaves)]
+        if not all([same_type(old, new) for old, new in zip(self._leaves, leaves)]):
+            triples = zip(self._leaf_names(), self._leaves, leaves)
+            fail(CarryError, "\n".join([self._changed(*triple) for triple in triples if not same_type(*triple[1:])]))
+        return [leaf for leaf in leaves if leaf is not None]
+
+    def _leaf_names(self) -> list[str]:
+        return [name for part, root in zip(self.initial, self._roots()) for name in leaf_names(part, root)]
+
+    def _changed(self, name: str, old: Any, new: Any) -> str:
+        if not isinstance(old, Tensor) or not isinstance(new, Tensor):
+            fix = "Start it as a tensor, and return a tensor of the same type."
+        elif old.shape != new.shape:
+            fix = "Start it at its full size, and write into it: `out[i] = value`."
+        elif old.dtype != new.dtype:
+            fix = f"Cast it back in the body, `{name}.to({old.dtype})`, or start it as {new.dtype}."
+        else:
+            fix = f"Move it back in the body, `{name}.to('{old.device}')`, or start it on {new.device}."
+        return (
+            f"{self._body} changed the carry `{name}`.\n  before: {describe(old)}\n  after:  {describe(new)}\n"
+            f"A carry keeps its shape, dtype and device. {fix}"
+        )
+
+
+def _like(old: Any, new: Any) -> Any:
+    """A Python number that the body returns takes its carry's dtype, if that can hold it."""
+    if not isinstance(new, _NUMBERS) or not isinstance(old, Tensor):
+        return new
+    fits = old.is_complex() or (not isinstance(new, complex) and old.is_floating_point())
+    fits = fits or number_dtype(new) == torch.bool or (number_dtype(new) == torch.int64 and old.dtype != torch.bool)
+    return scalar(new, old.device, old.dtype if fits else None)

@@ -1,0 +1,258 @@
+"""Every private torch name that hopcompat uses, and every difference between torch's releases.
+
+Names resolve on first use, so plain eager mode works on a torch that lacks one, and lowering says which it lacks.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hopcompat._errors import SetupError
+
+# Our name -> the places where releases keep it.
+_PRIVATE: dict[str, tuple[str, ...]] = {
+    "pytree": ("torch.utils._pytree",),
+    # Operators
+    "while_loop_op": ("torch._higher_order_ops.while_loop:while_loop_op",),
+    "scan_op": ("torch._higher_order_ops.scan:scan_op",),
+    "cond_op": ("torch._higher_order_ops.cond:cond_op",),
+    "OpOverload": ("torch._ops:OpOverload",),
+    "decomposition_table": ("torch._decomp:decomposition_table",),
+    "assert_async": ("torch:_assert_async",),
+    # Tracing
+    "FakeTensor": ("torch._subclasses.fake_tensor:FakeTensor",),
+    "FakeTensorMode": ("torch._subclasses.fake_tensor:FakeTensorMode",),
+    "DataDependentOutputException": ("torch._subclasses.fake_tensor:DataDependentOutputException",),
+    "DynamicOutputShapeException": ("torch._subclasses.fake_tensor:DynamicOutputShapeException",),
+    "UnsupportedOperatorException": ("torch._subclasses.fake_tensor:UnsupportedOperatorException",),
+    "FunctionalTensor": ("torch._subclasses.functional_tensor:FunctionalTensor",),
+    "FunctionalTensorMode": ("torch._subclasses.functional_tensor:FunctionalTensorMode",),
+    "TorchDispatchMode": ("torch.utils._python_dispatch:TorchDispatchMode",),
+    "disable_dispatch_modes": ("torch.utils._python_dispatch:_disable_current_modes",),
+    "enable_python_dispatcher": ("torch._dispatch.python:enable_python_dispatcher",),
+    "func_transforms_off": ("torch._functorch.pyfunctorch:temporarily_clear_interpreter_stack",),
+    "DeviceContext": ("torch.utils._device:DeviceContext",),
+    "disable_autocast": ("torch._C:_DisableAutocast",),
+    "disable_torch_function": ("torch._C:DisableTorchFunction",),
+    "preserve_version": ("torch.autograd.grad_mode:_unsafe_preserve_version_counter",),
+    "sympy_interp": ("torch.utils._sympy.interp:sympy_interp",),
+    "PythonReferenceAnalysis": ("torch.utils._sympy.reference:PythonReferenceAnalysis",),
+    "BatchNorm": ("torch.nn.modules.batchnorm:_BatchNorm",),
+    # Dynamo
+    "dynamo_bypassing_wrapper": ("torch._higher_order_ops.wrap:dynamo_bypassing_wrapper",),
+    "tag_activation_checkpoint": ("torch._higher_order_ops.wrap:tag_activation_checkpoint",),
+    "comptime": ("torch._dynamo.comptime:comptime",),
+    "dynamo_variables": ("torch._dynamo.variables",),
+    "is_side_effect_safe": ("torch._dynamo.variables.base:is_side_effect_safe",),
+    # Calls that no mode sees, which are redirected while a body is traced
+    "SingleLevelFunction": ("torch.autograd.function:_SingleLevelFunction",),
+    "FunctionBase": ("torch._C:_FunctionBase",),
+    "SyncBatchNormFunction": ("torch.nn.modules._functions:SyncBatchNorm",),
+    "functorch_grad": ("torch._functorch.eager_transforms",),
+    "functorch_vmap": ("torch._functorch.vmap",),
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _PRIVATE:
+        raise AttributeError(name)
+    for place in _PRIVATE[name]:
+        path, _, attribute = place.partition(":")
+        try:
+            module = importlib.import_module(path)
+            globals()[name] = value = getattr(module, attribute) if attribute else module
+        except (ImportError, AttributeError):
+            continue
+        return value
+    raise missing(_PRIVATE[name][0].replace(":", "."))
+
+
+def missing(hook: str) -> SetupError:
+    return SetupError(
+        f"Lowering needs `{hook}`, which torch {torch.__version__} does not have. Plain eager mode works without it.\n"
+        "Install a supported release: `pip install 'torch>=2.9,<2.17'`."
+    )
+
+
+def _get(name: str) -> Any:
+    return globals()[name] if name in globals() else __getattr__(name)
+
+
+# What surrounds a call
+
+
+def fake_mode() -> Any:
+    """The active fake tensor mode, or None."""
+    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE)
+
+
+def is_tracing() -> bool:
+    """Whether this thread's operators go to a tracer below Dynamo: AOTAutograd, export, `make_fx` or our own."""
+    if not torch._C._len_torch_dispatch_stack():
+        return False
+    return fake_mode() is not None or torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None
+
+
+def is_exporting() -> bool:
+    # torch's flag is one for all threads.
+    return torch.compiler.is_exporting() and fake_mode() is not None
+
+
+def in_func_transform() -> bool:
+    return torch._C._are_functorch_transforms_active()
+
+
+def _eval_frame() -> Any:
+    return getattr(getattr(torch._C, "_dynamo", None), "eval_frame", None)
+
+
+# Not None when Python runs for real inside `torch.compile`, which is to say after a graph break.
+frame_callback: Callable[[], object] = getattr(_eval_frame(), "get_eval_frame_callback", lambda: None)
+
+
+def never_a_frame(function: Callable[..., Any]) -> None:
+    """Let Dynamo inline `function`, but never compile it on its own after a graph break."""
+    frames = _eval_frame()
+    with contextlib.suppress(AttributeError):
+        strategy = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.DEFAULT)
+        frames.set_code_exec_strategy(function.__code__, strategy)
+
+
+@contextlib.contextmanager
+def outer_modes_off() -> Iterator[None]:
+    """Hide what follows from every tracer around it. The default device stays."""
+    modes = [torch._C._pop_torch_function_stack() for _ in range(torch._C._len_torch_function_stack())][::-1]
+    kept = [mode for mode in modes if isinstance(mode, _get("DeviceContext"))]
+    try:
+        with _get("disable_dispatch_modes")():
+            for mode in kept:
+                torch._C._push_on_torch_function_stack(mode)
+            yield
+    finally:
+        while torch._C._len_torch_function_stack():
+            torch._C._pop_torch_function_stack()
+        for mode in modes:
+            torch._C._push_on_torch_function_stack(mode)
+
+
+@contextlib.contextmanager
+def scalar_outputs_allowed() -> Iterator[None]:
+    """Let the active fake mode trace `.item()`."""
+    mode = fake_mode()
+    before = mode.allow_scalar_outputs
+    mode.allow_scalar_outputs = True
+    try:
+        yield
+    finally:
+        mode.allow_scalar_outputs = before
+
+
+# Tensors
+
+
+def version(tensor: Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def storage_of(tensor: Tensor) -> int:
+    """A number that two live tensors share exactly when they are views of the same memory."""
+    return tensor.untyped_storage()._cdata if tensor.layout == torch.strided else id(tensor)
+
+
+def is_fake(tensor: Tensor) -> bool:
+    return isinstance(tensor, (_get("FakeTensor"), _get("FunctionalTensor")))
+
+
+def inner_fake(functional: Any) -> Tensor:
+    return torch._from_functional_tensor(functional.elem)
+
+
+def is_func_wrapper(tensor: Tensor) -> bool:
+    """Whether `torch.func.grad` or `vmap` made this tensor."""
+    functorch = torch._C._functorch
+    return functorch.is_gradtrackingtensor(tensor) or functorch.is_batchedtensor(tensor)
+
+
+def func_unwrapped(tensor: Tensor) -> Tensor:
+    while is_func_wrapper(tensor):
+        tensor = torch._C._functorch.get_unwrapped(tensor)
+    return tensor
+
+
+def written_arguments(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:
+    """The tensors that an operator's schema says it writes."""
+    values = bound_arguments(operator, args, kwargs)
+    written = [values[a.name] for a in operator._schema.arguments if a.alias_info and a.alias_info.is_write]
+    return [leaf for leaf in _get("pytree").tree_leaves(written) if isinstance(leaf, Tensor)]
+
+
+def bound_arguments(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """An operator's arguments by name, with defaults."""
+    arguments = operator._schema.arguments
+    return {a.name: args[i] if i < len(args) else kwargs.get(a.name, a.default_value) for i, a in enumerate(arguments)}
+
+
+def is_mutable(operator: Any) -> bool:
+    return bool(operator._schema.is_mutable)
+
+
+def attention_math(*args: Any, **kwargs: Any) -> Tensor:
+    return torch.ops.aten._scaled_dot_product_attention_math(*args, **kwargs)[0]
+
+
+# Modules
+
+
+def parameters_of(module: torch.nn.Module) -> dict[str, Any]:
+    return module._parameters
+
+
+def buffers_of(module: torch.nn.Module) -> dict[str, Any]:
+    return module._buffers
+
+
+# The dicts in a module's `__dict__` whose keys read as the module's attributes.
+MODULE_TABLES = ("_parameters", "_buffers", "_modules")
+FORWARD_HOOKS = ("_forward_pre_hooks", "_forward_hooks")
+# What recurrent layers and export keep in a module without its mattering to a call
+MODULE_CACHES = frozenset({"_flat_weight_refs", "_is_hf_initialized"})
+
+
+def module_class(module: torch.nn.Module) -> type:
+    """A module's class, without the subclass that `parametrize` makes for each instance."""
+    return type(module).__bases__[0] if "parametrizations" in module._modules else type(module)
+
+
+# Where tracing redirects a call
+
+
+def function_apply_owner() -> type:
+    """The class on which a replacement for `apply` catches the most calls of `autograd.Function`s."""
+    # Up to 2.13 `Function.apply` is Python that calls `super().apply`; a hook there also sees `f = Custom.apply`.
+    if isinstance(vars(torch.autograd.Function)["apply"], classmethod):
+        return _get("SingleLevelFunction")
+    return torch.autograd.Function
+
+
+def checkpoint_generator_name() -> str:
+    import torch.utils.checkpoint
+
+    for name in ("_checkpoint_without_reentrant_generator_impl", "_checkpoint_without_reentrant_generator"):
+        if hasattr(torch.utils.checkpoint, name):
+            return name
+    raise missing(f"torch.utils.checkpoint.{name}")
+
+
+# The functions through which `torch.func.grad` and `vmap` wrap a tensor, by the name above of their module.
+FUNC_WRAPPERS = (("functorch_grad", "_wrap_for_grad"), ("functorch_vmap", "_add_batch_dim"))
+
+
+def translator(context: Any) -> Any:
+    """Dynamo's bytecode interpreter, from inside `comptime`."""
+    return context._i_will_not_complain_if_bc_breaks_InstructionTranslator()

@@ -1,0 +1,143 @@
+"""Runs a model on a target, and holds it against the plain Python loop on a deep copy."""
+
+import contextlib
+import copy
+import os
+
+import plain
+import torch
+from torch import nn
+from torch.utils import _pytree as pytree
+
+import hopcompat as hc
+from hopcompat import _settings
+
+DEVICE = os.environ.get("HOPCOMPAT_DEVICE", "cpu")
+ON_XLA = DEVICE == "xla"
+if ON_XLA:
+    import torch_xla
+
+# The target that lowers without a compiler, and then all of this device's.
+LOWERED = "xla" if ON_XLA else "lowered"
+TARGETS = ["xla", "openxla"] if ON_XLA else ["eager", "lowered", "aot_eager", "export", "inductor"]
+COMPILED = ("aot_eager", "inductor", "openxla", "tuned")
+TOLERANCES = {torch.float64: 1e-9, torch.float32: 2e-4, torch.bfloat16: 3e-2}
+
+
+class Model(nn.Module):
+    """A model that calls its operators through `self.ops`, so that a copy can run the plain ones."""
+
+    plain = False
+
+    @property
+    def ops(self):
+        return plain if self.plain else hc
+
+
+class Fn(Model):
+    """`function(self, *args)` as a model, with the given modules, parameters and buffers."""
+
+    def __init__(self, function, **members):
+        super().__init__()
+        self.function = function
+        for name, member in members.items():
+            if type(member) is torch.Tensor:
+                self.register_buffer(name, member)
+            else:
+                setattr(self, name, member)
+
+    def forward(self, *args):
+        return self.function(self, *args)
+
+
+def reference(model):
+    twin = copy.deepcopy(model)
+    for module in twin.modules():
+        if isinstance(module, Model):
+            module.plain = True
+    return twin
+
+
+def to(tree, device):
+    """Fresh leaves on `device`."""
+    return pytree.tree_map_only(
+        torch.Tensor, lambda t: t.detach().clone().to(device).requires_grad_(t.requires_grad), tree
+    )
+
+
+def sync():
+    if ON_XLA:
+        torch_xla.sync()
+
+
+@contextlib.contextmanager
+def lowerings():
+    seen = []
+    with _settings.observing(seen.append):
+        yield seen
+
+
+def prepare(model, args, target, fullgraph=True):
+    """What to call, and the module that then holds the state."""
+    if target == "export":
+        program = torch.export.export(model, tuple(args)).module()
+        return program, program
+    if target in COMPILED:
+        torch._dynamo.reset()
+        if target == "tuned":
+            return hc.compile(model, fullgraph=fullgraph), model
+        return torch.compile(model, backend=target, fullgraph=fullgraph), model
+    return (hc.lowered()(model) if target == "lowered" else model), model
+
+
+def assert_same(actual, expected, what=""):
+    assert pytree.tree_structure(actual) == pytree.tree_structure(expected), what
+    for (path, a), b in zip(pytree.tree_flatten_with_path(actual)[0], pytree.tree_leaves(expected)):
+        where = f"{what}{pytree.keystr(path)}"
+        if a is None or b is None:
+            assert a is b, f"{where}: {a} against {b}"
+            continue
+        tolerance = TOLERANCES.get(b.dtype, 0)
+        torch.testing.assert_close(
+            a.detach().cpu(), b.detach().cpu(), rtol=tolerance, atol=tolerance / 10, msg=lambda m, w=where: f"{w}: {m}"
+        )
+
+
+def state(module):
+    return dict(sorted({**module.state_dict(), **dict(module.named_buffers(remove_duplicate=False))}.items()))
+
+
+def loss(outputs):
+    """A weighted sum of all differentiable outputs, with the same weights on every call."""
+    generator = torch.Generator().manual_seed(0)
+    leaves = [leaf for leaf in pytree.tree_leaves(outputs) if leaf is not None and leaf.is_floating_point()]
+    return sum((leaf * torch.randn(leaf.shape, generator=generator).to(leaf)).sum() for leaf in leaves)
+
+
+def gradients(model, args, zeros=False):
+    """With `zeros`, no gradient counts as a zero one: a graph cannot know that a branch will not be taken."""
+    leaves = {**dict(model.named_parameters()), **{f"args[{i}]": a for i, a in enumerate(pytree.tree_leaves(args))}}
+    leaves = {name: leaf for name, leaf in leaves.items() if isinstance(leaf, torch.Tensor) and leaf.requires_grad}
+    return {name: torch.zeros_like(t) if zeros and t.grad is None else t.grad for name, t in leaves.items()}
+
+
+def compare(model, args, target, *, grad=False, fullgraph=True, calls=2, zeros=False):
+    """Outputs, state and gradients over several calls. Returns what was lowered, which must be something."""
+    twin, model = reference(model), copy.deepcopy(model).to(DEVICE)
+    with lowerings() as seen, torch.set_grad_enabled(grad):
+        function, holder = prepare(model, to(args, DEVICE), target, fullgraph)
+        for call in range(calls):
+            ours, theirs = to(args, DEVICE), to(args, "cpu")
+            actual, expected = function(*ours), twin(*theirs)
+            if grad:
+                loss(actual).backward()
+                loss(expected).backward()
+            sync()
+            assert_same(actual, expected, f"call {call}, output")
+            assert_same(ours, theirs, f"call {call}, argument")
+            assert_same(state(holder), state(twin), f"call {call}, state")
+            if grad:
+                assert_same(gradients(model, ours, zeros), gradients(twin, theirs, zeros), f"call {call}, gradient")
+    saves_memory = grad and all(lowering.call.checkpoints for lowering in seen)
+    assert (not seen or saves_memory) if target == "eager" else seen, "the wrong path ran"
+    return seen
