@@ -209,10 +209,6 @@ def attention_math(*args: Any, **kwargs: Any) -> Tensor:
 # Modules
 
 
-def parameters_of(module: torch.nn.Module) -> dict[str, Any]:
-    return module._parameters
-
-
 def buffers_of(module: torch.nn.Module) -> dict[str, Any]:
     return module._buffers
 
@@ -220,13 +216,16 @@ def buffers_of(module: torch.nn.Module) -> dict[str, Any]:
 # The dicts in a module's `__dict__` whose keys read as the module's attributes.
 MODULE_TABLES = ("_parameters", "_buffers", "_modules")
 FORWARD_HOOKS = ("_forward_pre_hooks", "_forward_hooks")
-# What recurrent layers and export keep in a module without its mattering to a call
-MODULE_CACHES = frozenset({"_flat_weight_refs", "_is_hf_initialized"})
+# A recurrent layer rebuilds these whenever its weights are swapped, as export swaps them.
+MODULE_CACHES = frozenset({"_flat_weights", "_flat_weight_refs"})
 
 
 def module_class(module: torch.nn.Module) -> type:
-    """A module's class, without the subclass that `parametrize` makes for each instance."""
-    return type(module).__bases__[0] if "parametrizations" in module._modules else type(module)
+    """A module's class, without the subclasses that export and `parametrize` make for each instance."""
+    cls = type(module)
+    while hasattr(cls, "reset_proxy_mapping"):
+        cls = cls.__bases__[-1]
+    return cls.__bases__[0] if "parametrizations" in module._modules else cls
 
 
 # Where tracing redirects a call
@@ -251,6 +250,10 @@ def checkpoint_generator_name() -> str:
 
 # The functions through which `torch.func.grad` and `vmap` wrap a tensor, by the name above of their module.
 FUNC_WRAPPERS = (("functorch_grad", "_wrap_for_grad"), ("functorch_vmap", "_add_batch_dim"))
+
+
+# The methods of Dynamo's list variable that assign an item, where it has them
+LIST_SETTERS = ("sq_ass_item_impl", "mp_ass_subscript_impl")
 
 
 def translator(context: Any) -> Any:

@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 class Case:
     build: object
     breaks: bool = False  # Dynamo cannot read the body, and may break the graph
-    grad: bool = True  # the Python loop has a backward
+    float32: bool = False  # it has no double-precision form
     zeros: bool = False  # some parameter goes unused for these inputs only
 
 
@@ -177,12 +177,19 @@ def observers():
     return through(nn.Sequential(quantization.MinMaxObserver(), quantization.MovingAverageMinMaxObserver()))
 
 
-@state(breaks=True)
+@state(breaks=True, float32=True)
 def fake_quantize():
     return through(quantization.FakeQuantize())
 
 
-@state(breaks=True)
+@state(breaks=True, float32=True)
+def per_channel_fake_quantize():
+    layer = through(quantization.default_per_channel_weight_fake_quant())
+    layer(torch.randn(4, 3))
+    return layer
+
+
+@state(breaks=True, float32=True)
 def fused_fake_quantize():
     return through(quantization.FusedMovingAvgObsFakeQuantize())
 
@@ -242,7 +249,7 @@ def crossed(operator, kind):
 BODIES = {}
 
 
-def body(*args, breaks=False, grad=True, zeros=False, **members):
+def body(*args, breaks=False, zeros=False, **members):
     """The model has `f`, a layer with BatchNorm, and is called with `x`, `xs`, `n` and `args`."""
 
     def register(function):
@@ -251,7 +258,7 @@ def body(*args, breaks=False, grad=True, zeros=False, **members):
             x, xs = torch.randn(4, 3, requires_grad=True), torch.randn(5, 4, 3, requires_grad=True)
             return model, (x, xs, torch.tensor(3), *args)
 
-        BODIES[function.__name__] = Case(build, breaks, grad, zeros)
+        BODIES[function.__name__] = Case(build, breaks, zeros=zeros)
 
     return register
 
@@ -354,7 +361,7 @@ def tensor_bounds_and_counter_indexing(m, x, xs, n):
     return m.ops.fori_loop(n - 2, n + 2, lambda i, h: m.f(h + xs[i] + xs[-i, 1] + xs[:, i % 4, None][0]), x)
 
 
-@body(a=count, b=count)
+@body(zeros=True, a=count, b=count)
 def branches_write_their_own_state(m, x, xs, n):
     def bump(counter):
         counter.add_(1)
@@ -363,9 +370,6 @@ def branches_write_their_own_state(m, x, xs, n):
     m.ops.cond(n > 0, lambda: bump(m.a), lambda: bump(m.b))
     m.ops.cond(n > 0, bump, lambda t: None, (operand,))
     return operand, m.ops.cond(n < 0, m.f, lambda h: h, (x,))
-
-
-BODIES["branches_write_their_own_state"].zeros = True
 
 
 @body()

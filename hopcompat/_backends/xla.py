@@ -22,8 +22,7 @@ from torch import Tensor
 from torch.fx import Graph
 
 from hopcompat import _torch
-from hopcompat._backends.xla_rewrites import REWRITES
-from hopcompat._errors import TraceError, fail
+from hopcompat._backends.xla_rewrites import apply_on_xla
 from hopcompat._ir.evaluate import evaluate
 from hopcompat._ir.records import Branch, Loop, Record, Spec, all_nodes, inputs, outputs, result_specs, spec
 from hopcompat._ir.unroll import run_unrolled, unrolls
@@ -113,18 +112,20 @@ class _Lowered:
     """One graph as an XLA computation. `hoisted` collects, for all graphs of a record, the data that they add."""
 
     def __init__(self, graph: Graph, device: torch.device, hoisted: list[Tensor]) -> None:
-        placeholders = [xb.create_placeholder_tensor(spec(node).shape, spec(node).dtype) for node in inputs(graph)]
-        rewrites = {node.target: _on_device(node.target) for node in graph.nodes if node.op == "call_function"}
+        specs = [spec(node) for node in inputs(graph)]
+        # Real data, because a CPU fallback on one of torch_xla's placeholders ends the process. At least 1-d,
+        # because equal 0-d tensors share their data and would become one parameter.
+        placeholders = [torch.zeros(like.shape or (1,), dtype=like.dtype, device="cpu").to(device) for like in specs]
+        self._scalars = {i for i, like in enumerate(specs) if not like.shape}
         _XLAC._set_xla_handle_special_scalars(True)
         try:
             results = evaluate(
                 graph,
-                placeholders,
+                [tensor.clone().reshape(like.shape) for tensor, like in zip(placeholders, specs)],
                 run,
-                rewrites=rewrites,
+                apply=apply_on_xla,
                 constant=lambda value: device if isinstance(value, torch.device) else value,
             )
-            results = [result.to(spec(node).dtype) for result, node in zip(results, outputs(graph))]
             context = _XLAC.lowering.LoweringContext()
             context.set_name_string("step")
             context.build(results)
@@ -140,26 +141,10 @@ class _Lowered:
                 hoisted.append(data)
 
     def __call__(self, builder: Any, arguments: Sequence[Any], hoisted: Sequence[Any]) -> list[Any]:
+        arguments = [op.reshape([1]) if i in self._scalars else op for i, op in enumerate(arguments)]
         parameters = [(arguments if is_input else hoisted)[i] for is_input, i in self._parameters]
         result = xb.Op.call(self._computation, parameters, builder=builder)
         return [result.get_tuple_element(i) for i in range(self._results)]
-
-
-def _on_device(target: Any) -> Callable[..., Any]:
-    """`target`, or its rewrite. torch_xla runs what it cannot lower on the CPU, and a placeholder has no data."""
-    function = REWRITES.get(target, target)
-
-    def call(*args: Any, **kwargs: Any) -> Any:
-        try:
-            return function(*args, **kwargs)
-        except RuntimeError as error:
-            fail(
-                TraceError,
-                f"torch_xla cannot put `{target}` inside a loop or branch: {str(error).splitlines()[0]}\n"
-                "Move the call out of the body, or write it with operators that XLA lowers.",
-            )
-
-    return call
 
 
 def _build(record: Record, operands: list[Tensor]) -> tuple[Any, list[Tensor]]:

@@ -12,7 +12,6 @@ from torch.overrides import TorchFunctionMode
 
 from hopcompat import _torch
 from hopcompat._capture.escapes import Escapes
-from hopcompat._capture.indexing import Indexing
 from hopcompat._capture.session import Session
 from hopcompat._capture.variables import Role
 from hopcompat._errors import GradientError, StateError, TraceError, describe
@@ -29,10 +28,8 @@ class Calls(TorchFunctionMode):
     def __init__(self, session: Session) -> None:
         super().__init__()
         self._session = session
-        self._indexing = Indexing()
         self.escapes = Escapes(session)
         self._handlers: dict[Any, Callable[..., Any]] = {
-            **self._indexing.handlers(),
             **self.escapes.handlers(),
             Tensor.backward: lambda *_, **__: session.refuse(GradientError, _ACCUMULATES),
             torch.autograd.backward: lambda *_, **__: session.refuse(GradientError, _ACCUMULATES),
@@ -58,7 +55,6 @@ class Calls(TorchFunctionMode):
 
         args, kwargs = map_tensors(lift, args), map_tensors(lift, kwargs or {})
         result = self._handlers.get(func, func)(*args, **kwargs)
-        self._indexing.write_through()
         # `self.count += 1` assigns what `add_` returns, and that must be the user's own tensor.
         return originals.get(id(result), result)
 

@@ -185,7 +185,7 @@ class Closure:
             ]
             for change in changes:
                 change.slot.set(change.before)  # type: ignore[union-attr]
-            return changes
+            return [change for change in changes if change.slot and change.slot.key not in _torch.MODULE_CACHES]
 
         self._undo.append(undo)
 

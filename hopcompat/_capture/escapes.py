@@ -131,7 +131,17 @@ class Escapes:
         if frame.f_code.co_name == "forward" and hasattr(module, "fake_quant_enabled"):
             message = "A FakeQuantize in the body was switched on or off after it was traced."
             return self._assume(tensor, self._switch(tensor), message)
+        if frame.f_code.co_name == "forward" and hasattr(module, "averaging_constant"):
+            return self._start_average(module, frame.f_locals["x"])
         return bool(tensor.item())
+
+    def _start_average(self, observer: Any, x: Tensor) -> bool:
+        """A moving-average observer asks if this is its first batch. Started at that batch, it need not know."""
+        low, high = self._session.lift(observer.min_val), self._session.lift(observer.max_val)
+        first = (low == math.inf) & (high == -math.inf)
+        low.copy_(torch.where(first, x.amin(), low))
+        high.copy_(torch.where(first, x.amax(), high))
+        return False
 
     def _last_operator(self, tensor: Tensor) -> str:
         target: Any = self._session.node(tensor).target

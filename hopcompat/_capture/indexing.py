@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from hopcompat._torch import version
 
@@ -50,19 +51,24 @@ class _Row:
         return True
 
 
-class Indexing:
-    def __init__(self) -> None:
+class Indexing(TorchFunctionMode):
+    def __init__(self, shapes_only: bool = False) -> None:
+        super().__init__()
+        self._shapes_only = shapes_only
         self._rows: list[_Row] = []
-
-    def handlers(self) -> dict[Any, Callable[..., Any]]:
-        return {
+        self._handlers: dict[Any, Callable[..., Any]] = {
             Tensor.__getitem__: self._get,
             Tensor.__setitem__: self._set,
             Tensor.select: self._select,
             torch.select: self._select,
         }
 
-    def write_through(self) -> None:
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = self._handlers.get(func, func)(*args, **(kwargs or {}))
+        self._write_through()
+        return result
+
+    def _write_through(self) -> None:
         """Written rows into their bases, innermost first, and then the bases into the other rows."""
         for row in reversed(self._rows):
             if version(row.row) != row.versions[1]:
@@ -78,7 +84,7 @@ class Indexing:
         count = len(self._rows)
         tensor, index = self._gather(tensor, index)
         tensor[index] = value
-        self.write_through()
+        self._write_through()
         del self._rows[count:]
 
     def _select(self, input: Tensor, dim: int, index: Any) -> Tensor:
@@ -95,6 +101,8 @@ class Indexing:
         for position, part in enumerate(parts):
             if part is Ellipsis:
                 dim = tensor.dim() - sum(map(_dims_taken, parts[position:]))
+            elif _is_counter(part) and self._shapes_only:
+                parts[position] = 0
             elif _is_counter(part):
                 where = [*[None] * dim, part.to(tensor.device, torch.int64, copy=True).reshape(1)]
                 row = aten.index(tensor, where)

@@ -49,6 +49,8 @@ class Operators(TorchDispatchMode):
             session.refuse(TraceError, f"The body calls the collective `{func}`. Communicate outside the loop.")
         # Extensions, and backward passes, reach this far without having met `Calls`.
         args, kwargs = map_tensors(lambda tensor: session.lift(tensor, below_autograd=True), (args, kwargs))
+        if func is aten.resize_.default and tuple(args[0].shape) == tuple(args[1]):
+            return args[0]  # Observers do this on every call.
         if _torch.is_mutable(func):
             self._note_writes(func, args, kwargs)
         if func.overloadpacket is aten._assert_async:

@@ -6,6 +6,7 @@ For every other thread, and once the trace is over, they are torch's own.
 from __future__ import annotations
 
 import contextlib
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -60,10 +61,18 @@ def _lifting(original: Callable[..., Any]) -> Callable[..., Any]:
     return wrap
 
 
+def _plain_gru(cls: Any) -> Callable[..., Any]:
+    """torch_xla swaps `nn.GRU` for a subclass that calls its own `scan`, which cannot be traced."""
+    original = cls.forward
+    return lambda *args, **kwargs: (original if _session() is None else cls.__base__.forward)(*args, **kwargs)
+
+
 def _replacements() -> list[tuple[Any, str, Any]]:
     generator = _torch.checkpoint_generator_name()
     wrappers = [(getattr(_torch, module), name) for module, name in _torch.FUNC_WRAPPERS]
+    gru = getattr(sys.modules.get("torch_xla.experimental.gru"), "GRU", None)
     return [
+        *([] if gru is None else [(gru, "forward", _plain_gru(gru))]),
         (_torch.function_apply_owner(), "apply", classmethod(_apply)),
         (torch.utils.checkpoint, generator, _no_checkpoint(getattr(torch.utils.checkpoint, generator))),
         *((module, name, _lifting(getattr(module, name))) for module, name in wrappers),

@@ -13,6 +13,7 @@ from hopcompat import _torch
 from hopcompat._call import Call, Function
 from hopcompat._capture import aliasing
 from hopcompat._capture.calls import Calls
+from hopcompat._capture.indexing import Indexing
 from hopcompat._capture.operators import Operators
 from hopcompat._capture.redirects import redirected
 from hopcompat._capture.session import Scope, Session
@@ -127,7 +128,7 @@ class _Run:
 
     def _interceptors(self, session: Session) -> list[Any]:
         self._calls = Calls(session)
-        return [Operators(session), self._calls]
+        return [Operators(session), Indexing(), self._calls]
 
     def _collect(self, carried: dict[Variable, Tensor], result: Any) -> None:
         session = self._session

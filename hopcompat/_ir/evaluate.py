@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -23,15 +23,14 @@ def evaluate(
     arguments: Sequence[Tensor | None],
     run: Run,
     *,
-    rewrites: Mapping[Any, Callable[..., Any]] | None = None,
+    apply: Callable[[Node, Any, Any, Any], Any] = lambda node, target, args, kwargs: target(*args, **kwargs),
     constant: Callable[[Any], Any] = lambda value: value.value if isinstance(value, Size) else value,
 ) -> list[Any]:
-    """`run` takes nested records, `rewrites` replaces operators, and `constant` maps what is not a tensor.
+    """`run` takes nested records, `apply` makes each other call, and `constant` maps what is not a tensor.
 
     An argument that the graph does not read may be None.
     """
     values: dict[Node, Any] = dict(zip(inputs(graph), arguments, strict=True))
-    rewrites = {**_ANY_STRIDES, **(rewrites or {})}
 
     def load(argument: Any) -> Any:
         return values[argument] if isinstance(argument, Node) else constant(argument)
@@ -46,5 +45,5 @@ def evaluate(
             values[node] = run(node.meta["record"], args)
         else:
             kwargs: Any = map_aggregate(node.kwargs, load)
-            values[node] = rewrites.get(node.target, node.target)(*args, **kwargs)
+            values[node] = apply(node, _ANY_STRIDES.get(node.target, node.target), args, kwargs)
     return list(args[0])

@@ -5,13 +5,18 @@ The public functions are traced by Dynamo. What they pass to `comptime` runs for
 
 from __future__ import annotations
 
+import contextlib
 import copy
 from dataclasses import dataclass, field
 from typing import Any
+from unittest import mock
 
+from torch import Tensor
+
+from hopcompat._capture.indexing import Indexing
 from hopcompat._capture.rebinding import can_carry
 from hopcompat._errors import StateError, fail
-from hopcompat._torch import comptime, dynamo_variables, is_side_effect_safe, translator
+from hopcompat._torch import LIST_SETTERS, comptime, dynamo_variables, is_side_effect_safe, translator
 
 _CELL = "cell_contents"
 
@@ -54,12 +59,18 @@ def undo() -> list[Place]:
         if kind == "other" or (kind == "attribute" and not hasattr(holder, key)):
             fail(StateError, f"The body changes `{name}`, a Python side effect that cannot be carried.")
         before = place.get()
-        if before is value or (isinstance(value, (bool, int, float, str)) and type(before) is type(value) and before == value):
+        if _unchanged(before, value):
             continue
         if not can_carry(before, value):
             fail(StateError, f"The body changes `{name}`, a Python side effect that cannot be carried.")
         places.append(place)
     return places
+
+
+def _unchanged(before: Any, after: Any) -> bool:
+    if after is None or isinstance(after, Tensor):
+        return before is after
+    return isinstance(after, (bool, int, float, str)) and type(before) is type(after) and before == after
 
 
 def post(mailbox: list[Any], value: Any) -> None:
@@ -72,9 +83,17 @@ def adopt() -> None:
     comptime(_adopt)
 
 
+def untraced(function: Any, objects: list[Any]) -> Any:
+    """`function(objects)` on the real objects, as a constant. Nothing that it reads is guarded."""
+    found: list[Any] = []
+    comptime(_untraced)
+    return found[0]
+
+
 @dataclass
 class _Watch:
     base: type
+    cleanup: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)
     # Dynamo's variable -> its assigned attributes, its items and whether it counted as modified
     before: dict[Any, tuple[Any, Any, Any]] = field(default_factory=dict)
 
@@ -91,6 +110,13 @@ def _watch(context: Any) -> None:
     effects = translator(context).output.side_effects
     state = _Watch(type(effects))
     _stack(context).append(state)
+    # Dynamo runs each call on fake tensors for its shape, and on 2.13 `xs[i]` then asks for the value of `i`.
+    state.cleanup.enter_context(Indexing(shapes_only=True))
+    for name in LIST_SETTERS:
+        if hasattr(dynamo_variables.ListVariable, name):
+            announced = _announcing(getattr(dynamo_variables.ListVariable, name))
+            state.cleanup.enter_context(mock.patch.object(dynamo_variables.ListVariable, name, announced))
+    translator(context).output.add_cleanup_hook(state.cleanup.close)
 
     # A subclass, because Dynamo replaces this object with a copy around each nested higher-order operator.
     class Watching(state.base):  # type: ignore[name-defined]
@@ -106,6 +132,16 @@ def _watch(context: Any) -> None:
     effects.__class__ = Watching
 
 
+def _announcing(setter: Any) -> Any:
+    """2.13 reports `items[i] = value` only after the old value is gone."""
+
+    def announced(self: Any, tx: Any, *args: Any) -> Any:
+        tx.output.side_effects.check_allowed_side_effect(self)
+        return setter(self, tx, *args)
+
+    return announced
+
+
 def _is_context(item: Any) -> bool:
     return isinstance(item, dynamo_variables.misc.AutogradFunctionContextVariable)
 
@@ -114,6 +150,7 @@ def _undo(context: Any) -> None:
     effects = translator(context).output.side_effects
     state = _stack(context).pop()
     effects.__class__ = state.base
+    state.cleanup.close()
     constant = dynamo_variables.ConstantVariable.create
     found = _local(context, "found").items
 
@@ -145,6 +182,11 @@ def _undo(context: Any) -> None:
             report("other", item, constant(None), "", constant(None))
         if modified is not None:
             item.mutation_type.is_modified = modified
+
+
+def _untraced(context: Any) -> None:
+    result = _local(context, "function").get_function()([item.realize().value for item in _local(context, "objects").items])
+    _local(context, "found").items.append(dynamo_variables.ConstantVariable.create(result))
 
 
 def _load_cell(context: Any) -> None:

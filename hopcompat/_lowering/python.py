@@ -15,6 +15,7 @@ from hopcompat._capture.closure import MISSING, Change, Closure, Slot
 from hopcompat._capture.trace import capture
 from hopcompat._errors import StateError, TraceError, describe, fail
 from hopcompat._lowering.pipeline import execute
+from hopcompat._results import same_type
 
 
 class _Rebinds(Exception):
@@ -59,11 +60,25 @@ def lower(call: Call) -> tuple[list[Tensor], Any]:
 
 
 def _carriable(changes: list[Change]) -> list[Slot]:
+    for change in filter(_is_stale_weight, changes):
+        assert change.slot is not None
+        change.before = change.before.detach().to(change.after.device, change.after.dtype)
+        change.slot.set(change.before)
     with _torch.disable_torch_function():
         problems = [_problem(c) for c in changes if c.slot is None or not rebinding.can_carry(c.before, c.after)]
     if problems:
         fail(StateError, "\n".join(problems))
     return [change.slot for change in changes if change.slot is not None]
+
+
+def _is_stale_weight(change: Change) -> bool:
+    """The hook-based `spectral_norm` and `weight_norm` recompute `weight` on every call, so `.to()` leaves it behind."""
+    slot = change.slot
+    if slot is None or not isinstance(slot.holder, dict) or not isinstance(change.before, Tensor):
+        return False
+    parameters = slot.holder.get(_torch.MODULE_TABLES[0], ())
+    is_derived = f"{slot.key}_orig" in parameters or f"{slot.key}_v" in parameters
+    return is_derived and isinstance(change.after, Tensor) and not same_type(change.before, change.after)
 
 
 def _problem(change: Change) -> str:

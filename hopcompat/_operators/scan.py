@@ -115,7 +115,7 @@ def _fori_loop(start: Any, stop: Any, body_fn: Any, init: Any) -> Any:
         return values.parameter_names(body_fn, ["i", "init"])
 
     if isinstance(start, (int, torch.SymInt)) and isinstance(stop, (int, torch.SymInt)):
-        indices = torch.arange(start, torch.sym_max(start, stop), device=device)
+        indices = torch.arange(start, stop if stop > start else start, device=device)
         carry = Carry([init], device, "body_fn", lambda: roots()[1:])
         sequence = _Sequence(indices, 0, None, device)
         return _steps("fori_loop", lambda c, i: (body_fn(i.clone(), c), None), carry, sequence, [indices], device)[0]
