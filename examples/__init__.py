@@ -1,0 +1,1 @@
+"""Runnable examples. Start them from the checkout, as in `python -m examples.mnist`."""

@@ -1,0 +1,1 @@
+"""Greedy decoding of a language model in one `while_loop`."""

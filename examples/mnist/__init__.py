@@ -1,0 +1,1 @@
+"""BatchNorm inside rolled loops, on the MNIST digits of LeCun, Cortes and Burges."""
