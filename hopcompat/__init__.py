@@ -10,11 +10,14 @@ from hopcompat._errors import (
     StepLimitError,
     TraceError,
 )
+from hopcompat._functional import functionalize, scan_body, while_body
 from hopcompat._operators.branches import cond, switch
 from hopcompat._operators.layers import scan_layers
 from hopcompat._operators.scan import fori_loop, map, scan
 from hopcompat._operators.while_loop import while_loop
 from hopcompat._settings import lowered
+from hopcompat._tools.check import check
+from hopcompat._tools.explain import explain
 
 __all__ = [
     "ArgumentError",
@@ -25,12 +28,20 @@ __all__ = [
     "StateError",
     "StepLimitError",
     "TraceError",
+    "check",
     "cond",
+    "explain",
+    "export",
     "fori_loop",
+    "functionalize",
+    "fx",
     "lowered",
     "map",
+    "onnx",
     "scan",
+    "scan_body",
     "scan_layers",
     "switch",
+    "while_body",
     "while_loop",
 ]

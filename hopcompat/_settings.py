@@ -11,8 +11,11 @@ import torch
 
 
 class _Settings(threading.local):
-    lowered: bool = False
-    observers: tuple[Callable[[Any], None], ...] = ()
+    def __init__(self) -> None:
+        self.lowered: bool | None = None  # False forbids what would otherwise be lowered for its `checkpoints`
+        self.most_trips: int | None = None
+        self.diversion: Callable[..., Any] | None = None
+        self.observers: tuple[Callable[[Any], None], ...] = ()
 
 
 _settings = _Settings()
@@ -36,8 +39,30 @@ def lowered() -> contextlib.AbstractContextManager[None]:
     return contextlib.nullcontext() if torch.compiler.is_dynamo_compiling() else _set("lowered", True)
 
 
-def is_lowered() -> bool:
-    return _settings.lowered
+def plain() -> contextlib.AbstractContextManager[None]:
+    return _set("lowered", False)
+
+
+def wants_lowering(by_default: bool) -> bool:
+    return by_default if _settings.lowered is None else _settings.lowered
+
+
+def cut_short(trips: int) -> contextlib.AbstractContextManager[None]:
+    """Stop every loop after `trips` trips. `check` finds where a difference begins this way."""
+    return _set("most_trips", trips)
+
+
+def most_trips() -> int | None:
+    return _settings.most_trips
+
+
+def diverting(diversion: Callable[..., Any]) -> contextlib.AbstractContextManager[None]:
+    """Call `diversion(implementation, args)` in place of each operator, as symbolic tracing must."""
+    return _set("diversion", diversion)
+
+
+def diversion() -> Callable[..., Any] | None:
+    return _settings.diversion
 
 
 def observing(observer: Callable[[Any], None]) -> contextlib.AbstractContextManager[None]:

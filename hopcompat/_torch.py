@@ -153,6 +153,25 @@ def scalar_outputs_allowed() -> Iterator[None]:
         mode.allow_scalar_outputs = before
 
 
+@contextlib.contextmanager
+def full_precision(device: str) -> Iterator[None]:
+    """No TF32 and no bfloat16 in place of float32."""
+    backends: Any = torch.backends
+    with contextlib.ExitStack() as stack:
+        # torch refuses to read its older switches once the newer ones disagree with them.
+        for holder in (backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn) if device == "cuda" else ():
+            stack.callback(setattr, holder, "fp32_precision", holder.fp32_precision)
+            holder.fp32_precision = "ieee"
+        if device == "cpu" and backends.mkldnn.matmul.fp32_precision not in ("none", "ieee"):
+            stack.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
+            torch.set_float32_matmul_precision("highest")
+        if device == "xla":
+            xla = importlib.import_module("torch_xla")._XLAC
+            stack.callback(xla._xla_set_mat_mul_precision, xla._xla_get_mat_mul_precision())
+            xla._xla_set_mat_mul_precision("highest")
+        yield
+
+
 # Tensors
 
 
@@ -207,6 +226,10 @@ def attention_math(*args: Any, **kwargs: Any) -> Tensor:
 
 
 # Modules
+
+
+def parameters_of(module: torch.nn.Module) -> dict[str, Any]:
+    return module._parameters
 
 
 def buffers_of(module: torch.nn.Module) -> dict[str, Any]:

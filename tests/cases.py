@@ -100,7 +100,7 @@ def instance_norm():
 def counter():
     def function(m, x):
         m.count += 1
-        return x.cos() * (1 / m.count)
+        return x.cos() / m.count.clone()
 
     return through(Fn(function, count=torch.zeros((), dtype=torch.int64)))
 
@@ -196,7 +196,8 @@ def fused_fake_quantize():
 
 @state(breaks=True)
 def lstm_and_gru():
-    return Fn(lambda m, x: m.gru(m.lstm(x[:, None])[0])[0][:, 0], lstm=nn.LSTM(3, 3), gru=nn.GRU(3, 3))
+    gru = getattr(nn.GRU, "_orig", nn.GRU)  # torch_xla's replacement cannot run on the CPU
+    return Fn(lambda m, x: m.gru(m.lstm(x[:, None])[0])[0][:, 0], lstm=nn.LSTM(3, 3), gru=gru(3, 3))
 
 
 @state()

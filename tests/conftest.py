@@ -5,6 +5,15 @@ import pytest
 import torch
 
 
+def pytest_addoption(parser):
+    parser.addoption("--full", action="store_true", help="run every case on every compiler, not a covering sample")
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--full"):
+        items[:] = [item for item in items if not item.get_closest_marker("full")]
+
+
 def pytest_sessionstart():
     """A job whose device is missing fails; it does not skip."""
     os.environ["NVIDIA_TF32_OVERRIDE"] = "0"

@@ -1,32 +1,56 @@
-"""Every case on every target, against the plain Python loop."""
+"""Every case against the plain Python loop.
+
+Without a compiler the whole table runs. With one, a sample that covers each kind of state and each operator runs, and
+`--full` adds the rest.
+"""
 
 import pytest
 import torch
 from cases import BODIES, OPERATORS, STATE, crossed
-from harness import COMPILED, TARGETS, compare
-
+from harness import COMPILED, ON_XLA, TARGETS, compare
 
 pytestmark = pytest.mark.usefixtures("float64")
+
+MODES = [(target, grad) for target in TARGETS for grad in (False, True) if not (grad and target == "export")]
+SLOW = ("inductor", "tuned", "openxla")
+SLOW_BODIES = ("carry_written_in_place", "cond_in_while_loop", "scan_with_checkpoints", "zero_trips")
+
+
+def sampled(*values, wanted):
+    return pytest.param(*values, marks=() if wanted else pytest.mark.full)
+
+
+def state_cases():
+    for row, kind in enumerate(STATE):
+        for column, operator in enumerate(OPERATORS):
+            for shift, (target, grad) in enumerate(MODES):
+                wanted = target in ("eager", "lowered") or (row + shift) % len(OPERATORS) == column
+                if target in SLOW:
+                    wanted = kind == "batch_norm_1d" and (grad or operator in ("while_loop", "scan"))
+                yield sampled(kind, operator, target, grad, wanted=wanted or (row == 0 and target not in SLOW))
+
+
+def body_cases():
+    for name in BODIES:
+        for target, grad in MODES:
+            quick = target in ("eager", "lowered", "export") or (grad and target not in SLOW)
+            yield sampled(name, target, grad, wanted=quick or (grad and name in SLOW_BODIES))
 
 
 def run(case, build, target, grad):
     torch.set_default_dtype(torch.float32 if case.float32 else torch.float64)
-    model, args = build()
-    return compare(model, args, target, grad=grad, fullgraph=not case.breaks, zeros=case.zeros or target in COMPILED)
+    compare(*build(), target, grad=grad, fullgraph=not case.breaks, zeros=case.zeros or target in COMPILED)
 
 
-def modes():
-    return [(target, grad) for target in TARGETS for grad in (False, True) if not (grad and target == "export")]
-
-
-@pytest.mark.parametrize(("target", "grad"), modes())
-@pytest.mark.parametrize("operator", OPERATORS)
-@pytest.mark.parametrize("kind", STATE)
+@pytest.mark.parametrize(("kind", "operator", "target", "grad"), list(state_cases()))
 def test_state(kind, operator, target, grad):
     run(STATE[kind], lambda: crossed(operator, kind), target, grad)
 
 
-@pytest.mark.parametrize(("target", "grad"), modes())
-@pytest.mark.parametrize("name", BODIES)
+@pytest.mark.parametrize(("name", "target", "grad"), list(body_cases()))
 def test_body(name, target, grad):
-    run(BODIES[name], BODIES[name].build, target, grad)
+    if target == "xla" and ON_XLA and name == "views_that_do_not_overlap":  # XLA does not say where a view lies
+        with pytest.raises(ValueError, match="`right`, which overlaps `left`"):
+            run(BODIES[name], BODIES[name].build, target, grad)
+    else:
+        run(BODIES[name], BODIES[name].build, target, grad)

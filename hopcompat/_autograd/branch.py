@@ -21,6 +21,9 @@ class Recomputed:
         self._branch, self._vjps = branch, vjps
         self.operands_read = {0} | {i + 1 for vjp in vjps for i in reads(vjp)}
 
+    def saved_bytes(self, length: int) -> int:
+        return 0
+
     def forward(self, operands: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
         return run(self._branch, operands), []
 

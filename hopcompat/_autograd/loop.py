@@ -70,6 +70,10 @@ def _counter_device(operands: Sequence[Tensor]) -> torch.device:
     return next((tensor.device for tensor in operands if tensor.device.type != "cpu"), torch.device("cpu"))
 
 
+def _bytes(loop: Loop, carries: list[int]) -> int:
+    return sum(spec(inputs(loop.step)[i]).nbytes for i in carries)
+
+
 class Stacked:
     """For a known length: keep, for every trip, the carries that backward reads."""
 
@@ -78,6 +82,9 @@ class Stacked:
         read = reads(vjp)
         self.kept = [i for i in range(loop.carries) if i in read]
         self.operands_read = {i for i in read if i >= loop.carries}
+
+    def saved_bytes(self, length: int) -> int:
+        return length * _bytes(self._loop, self.kept)
 
     def forward(self, operands: Sequence[Tensor]) -> tuple[Tensors, Tensors]:
         loop = self._loop
@@ -107,6 +114,9 @@ class Checkpointed:
         self.kept = carries_feeding(loop, [i for i in read if i < loop.carries])
         self._advance = select(loop.step, range(len(inputs(loop.step))), self.kept)
         self.operands_read = {i for i in read | reads(self._advance) if i >= loop.carries}
+
+    def saved_bytes(self, length: int) -> int:
+        return self.slots * _bytes(self._loop, self.kept)
 
     def forward(self, operands: Sequence[Tensor]) -> tuple[Tensors, Tensors]:
         loop, n = self._loop, self._loop.carries
@@ -149,7 +159,9 @@ class Checkpointed:
             results = build.scan(step, start, [torch.arange(self._length - 1, -1, -1, device=self._device)])
         else:
             results = build.while_loop(
-                lambda state: state[0] >= 0, lambda state: [state[0] - 1, *step(state[1:], state[:1])], [trips - 1, *start]
+                lambda state: state[0] >= 0,
+                lambda state: [state[0] - 1, *step(state[1:], state[:1])],
+                [trips - 1, *start],
             )[1:]
         return pullback.finish(results[len(books) :])
 

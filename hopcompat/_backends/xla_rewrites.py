@@ -6,11 +6,14 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.fx import Node
+from torch.overrides import TorchFunctionMode
 from torch_xla.debug import metrics
 
 from hopcompat import _torch
+from hopcompat._backends import xla_quantization
 from hopcompat._errors import TraceError, fail
 
 aten = torch.ops.aten
@@ -19,6 +22,16 @@ aten = torch.ops.aten
 def _over_all_dims(reduce: Any) -> Callable[..., Tensor]:
     """An empty list of dimensions means all of them. torch_xla takes it for none."""
     return lambda x, dim=(), *args, **kwargs: reduce(x, dim or list(range(x.dim())), *args, **kwargs)
+
+
+def _aminmax(x: Tensor, dim: int | None = None, keepdim: bool = False) -> tuple[Tensor, Tensor]:
+    dims = list(range(x.dim())) if dim is None else [dim]
+    return x.amin(dims, keepdim), x.amax(dims, keepdim)
+
+
+def _weight_norm_backward(grad: Tensor, v: Tensor, g: Tensor, norms: Tensor, dim: int) -> tuple[Tensor, Tensor]:
+    along = (grad * v).sum([other for other in range(v.dim()) if other != dim], keepdim=True) / norms
+    return g / norms * (grad - v * along / norms), along
 
 
 _DECOMPOSED = (
@@ -36,7 +49,29 @@ REWRITES: dict[Any, Callable[..., Any]] = {
     aten.copy.default: lambda like, source, *_: source.to(like.dtype).expand(like.shape),
     aten.amax.default: _over_all_dims(aten.amax.default),
     aten.amin.default: _over_all_dims(aten.amin.default),
+    aten.aminmax.default: _aminmax,
+    aten._weight_norm_interface_backward.default: _weight_norm_backward,
+    **xla_quantization.REWRITES,
 }
+
+
+class RightBatchNorm(TorchFunctionMode):
+    """The rewrite of BatchNorm, for code that runs on XLA without being lowered."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is not F.batch_norm:
+            return func(*args, **(kwargs or {}))
+        # `F.batch_norm` hands a mode its first three arguments by position and the rest by name.
+        x, mean, var = args
+        if mean is None:
+            return func(*args, **kwargs)
+        options = [kwargs[name] for name in ("training", "momentum", "eps")]
+        rewrite = REWRITES[aten._native_batch_norm_legit_functional.default]
+        output, _, _, new_mean, new_var = rewrite(x, kwargs["weight"], kwargs["bias"], mean, var, *options)
+        if kwargs["training"]:
+            mean.copy_(new_mean.detach())
+            var.copy_(new_var.detach())
+        return output
 
 
 def apply_on_xla(node: Node, target: Any, args: Any, kwargs: Any) -> Any:
@@ -52,7 +87,8 @@ def apply_on_xla(node: Node, target: Any, args: Any, kwargs: Any) -> Any:
             continue
         if _fallbacks() != before:
             continue
-        if like is None or 0 in like.shape:
+        # What BatchNorm saves in eval mode is empty or not, depending on who computes it, and is never read.
+        if like is None or 0 in like.shape or 0 in result.shape:
             return result
         if result.shape == like.shape:
             return result.to(like.dtype)

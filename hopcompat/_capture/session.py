@@ -55,6 +55,7 @@ class Session(Tracer):
         self.stand_ins: dict[Variable, StandIn] = {}
         self.writes: dict[int, list[tuple[str, str]]] = {}  # by storage
         self.draws = False
+        self.inner: list[Any] = []  # a `Lowering` for each loop and branch in the body
         self.refusal: HopCompatError | None = None
         self.internal = False
         self._functional = _torch.FunctionalTensorMode()

@@ -32,7 +32,7 @@ class Captured:
     differentiable: bool = False
 
 
-def capture(call: Call, names: dict[int, str], after_each: Callable[[], None]) -> Captured:
+def capture(call: Call, names: dict[int, str], after_each: Callable[[], object]) -> Captured:
     """`names` gives tensors their names, by id. `after_each` runs after each function."""
     scope = Scope(names)
     scope.keyed_random = tracer.current() is not None
@@ -167,6 +167,7 @@ class _Run:
             written=written,
             quiet=quiet,
             draws=session.draws,
+            inner=session.inner,
         )
 
     def differentiate(self) -> None:

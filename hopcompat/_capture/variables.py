@@ -7,7 +7,6 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch import Tensor
 from torch.fx import Graph, Node
 
 from hopcompat._ir.passes import extract
@@ -54,6 +53,7 @@ class Trace:
     written: dict[Variable, list[tuple[str, str]]]  # in place, with the operator and the line of each write
     quiet: set[Variable]  # written behind autograd's back, as BatchNorm does
     draws: bool
+    inner: list[Any]
     cotangents: dict[Output, Node] = field(default_factory=dict)
     gradients: dict[Variable, Node] = field(default_factory=dict)
     failure: Exception | None = None

@@ -15,8 +15,11 @@ from hopcompat._assertions import ensure
 from hopcompat._autograd.function import Plan, make_plan, run_with_gradients
 from hopcompat._backends import run
 from hopcompat._call import Call
+from hopcompat._capture.session import Session
 from hopcompat._capture.trace import Captured
 from hopcompat._capture.variables import Output, Role, Trace, Variable
+from hopcompat._errors import user_line
+from hopcompat._ir import tracer
 from hopcompat._ir.passes import reads
 from hopcompat._ir.records import Branch, Loop, Record
 from hopcompat._results import join, split
@@ -31,6 +34,7 @@ class Lowering:
     record: Record
     inputs: list[Variable]
     plan: Plan | None
+    line: str
 
 
 def execute(call: Call, captured: Captured) -> tuple[list[Tensor], Any]:
@@ -83,18 +87,27 @@ def _run(
     plan = None
     if differentiable:
         plan = make_plan(record, [trace.backward(inputs, outputs) for trace in traces], call.checkpoints)
-    for observer in _settings.observers() if report else ():
-        observer(Lowering(call, captured, record, inputs, plan))
+    if report:
+        _report(Lowering(call, captured, record, inputs, plan, user_line()))
     if plan is not None:
         failure = next((trace.failure for trace in traces if trace.failure is not None), None)
         results = run_with_gradients(plan, operands, flags, failure)
     elif _torch.is_exporting():
         results = run(record, operands)
-        results = [result if flag or not result.requires_grad else result.detach() for result, flag in zip(results, flags)]
+        results = [
+            result if flag or not result.requires_grad else result.detach() for result, flag in zip(results, flags)
+        ]
     else:
         results = run(record, [operand.detach() if operand.requires_grad else operand for operand in operands])
     values.update({o: result for o, result in zip(outputs, results) if isinstance(o, Variable)})
     return results[len(carried) : len(carried) + len(positions)]
+
+
+def _report(lowering: Lowering) -> None:
+    if isinstance(enclosing := tracer.current(), Session):
+        enclosing.inner.append(lowering)
+    for observer in _settings.observers():
+        observer(lowering)
 
 
 class _Values:
@@ -147,6 +160,10 @@ class _Values:
                 _write([variable.source], [value], quiet)
             elif variable.role is Role.LAYER:
                 _write(variable.source, value.unbind(), quiet)
+            if variable.role is Role.CAPTURED and isinstance(enclosing := tracer.current(), Session):
+                # To the body around us, the writer is not our `copy_` but what the user wrote.
+                notes = enclosing.writes[_torch.storage_of(enclosing.lift(variable.source))]
+                notes[-1:] = [note for trace in self._traces for note in trace.written.get(variable, ())]
 
     def _written(self, variable: Variable) -> bool:
         return any(variable in trace.written for trace in self._traces)

@@ -12,15 +12,15 @@ from hopcompat import _torch
 from hopcompat._call import Call
 from hopcompat._capture import rebinding
 from hopcompat._capture.closure import MISSING, Change, Closure, Slot
-from hopcompat._capture.trace import capture
+from hopcompat._capture.trace import Captured, capture
 from hopcompat._errors import StateError, TraceError, describe, fail
 from hopcompat._lowering.pipeline import execute
 from hopcompat._results import same_type
 
 
-class _Rebinds(Exception):
-    def __init__(self, slots: list[Slot]) -> None:
-        self.slots = slots
+class _Changed(Exception):
+    def __init__(self, changes: list[Change]) -> None:
+        self.changes = changes
 
 
 def lower(call: Call) -> tuple[list[Tensor], Any]:
@@ -30,14 +30,8 @@ def lower(call: Call) -> tuple[list[Tensor], Any]:
             f"A lowered `{call.label}` cannot run under a `torch.func` transform or `torch.jit.trace`.\n"
             "Put the transform inside the body, use `backward()` or `torch.export`, or run in plain eager mode.",
         )
-    closure = Closure(call.functions)
     slots: list[Slot] = []
     count = len(call.carry)
-
-    def review() -> None:
-        if changes := closure.restore():
-            raise _Rebinds(_carriable(changes))
-
     while True:
         held = rebinding.held(slots)
         extended = dataclasses.replace(
@@ -47,16 +41,29 @@ def lower(call: Call) -> tuple[list[Tensor], Any]:
             carry_names=[*call.carry_names, *rebinding.names(slots)],
             rebound=len(held),
         )
-        try:
-            captured = capture(extended, closure.names, review)
+        outcome = _capture(extended, Closure(call.functions))
+        if isinstance(outcome, Captured):
             break
-        except _Rebinds as found:
-            slots += found.slots
-        finally:
-            closure.restore()
-    carry, result = execute(extended, captured)
+        slots += _carriable(outcome)
+    carry, result = execute(extended, outcome)
     rebinding.assign(slots, carry[count:], _torch.is_exporting())
     return carry[:count], result
+
+
+def _capture(call: Call, closure: Closure) -> Captured | list[Change]:
+    """The capture, or else what a function changed in Python. Whatever happens, the changes are undone."""
+
+    def review() -> None:
+        if changes := closure.restore():
+            raise _Changed(changes)
+
+    try:
+        return capture(call, closure.names, review)
+    except _Changed as found:
+        return found.changes
+    except BaseException:
+        closure.restore()
+        raise
 
 
 def _carriable(changes: list[Change]) -> list[Slot]:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from hopcompat import _torch
+from hopcompat import _settings, _torch
 from hopcompat._call import Call
 from hopcompat._errors import ArgumentError, StateError, describe, fail
 from hopcompat._operators import likeness
@@ -33,7 +33,7 @@ def scan_layers(layers: Iterable[nn.Module], x: Any, *args: Any, **kwargs: Any) 
 
 
 def _scan_layers(layers: Any, x: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    layers = list(layers)
+    layers = list(layers)[: _settings.most_trips()]
     for number, layer in enumerate(layers):
         if not isinstance(layer, nn.Module):
             fail(ArgumentError, f"`layers[{number}]` is a {describe(layer)}, not a module. Use `scan` for functions.")

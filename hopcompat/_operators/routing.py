@@ -16,7 +16,11 @@ T = TypeVar("T")
 
 
 def operate(implementation: Callable[..., T], *args: Any) -> T:
-    if not torch.compiler.is_dynamo_compiling() and _torch.frame_callback() is not None:
+    if torch.compiler.is_dynamo_compiling():
+        return implementation(*args)
+    if (diversion := _settings.diversion()) is not None:
+        return diversion(implementation, args)
+    if _torch.frame_callback() is not None:
         # Dynamo could not read the body and broke the graph. We can, and the loop stays rolled.
         return torch.compiler.disable(_after_break)(implementation, *args)
     return implementation(*args)
@@ -48,8 +52,8 @@ def device_of(values: Sequence[Any], functions: Sequence[Any]) -> torch.device:
 def lowers(device: torch.device, checkpoints: int | None = None) -> bool:
     if torch.compiler.is_dynamo_compiling():
         return True
-    saves_memory = checkpoints is not None and torch.is_grad_enabled()
-    return saves_memory or _settings.is_lowered() or device.type == "xla" or _torch.is_tracing() or torch.jit.is_tracing()
+    wanted = _settings.wants_lowering(checkpoints is not None and torch.is_grad_enabled())
+    return wanted or device.type == "xla" or _torch.is_tracing() or torch.jit.is_tracing()
 
 
 def lower(call: Call) -> tuple[list[Tensor], Any]:

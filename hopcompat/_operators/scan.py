@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hopcompat import _torch
+from hopcompat import _settings, _torch
 from hopcompat._call import Call
 from hopcompat._errors import WRITES_XS, ArgumentError, StateError, describe, fail
 from hopcompat._operators import values
@@ -166,6 +166,11 @@ def _steps(
     unroll: int = 1,
     checkpoints: int | None = None,
 ) -> tuple[Any, Any]:
+    length, cut = rows[0].shape[0], _settings.most_trips()
+    if cut is not None and cut < length:
+        final, ys = _steps(label, function, carry, sequence, [row[:cut] for row in rows], device, unroll, checkpoints)
+        tensors, layout = split(ys)
+        return final, join(layout, [torch.cat([y, y.new_zeros(length - cut, *y.shape[1:])]) for y in tensors])
     # Without a step, only a trace can tell the outputs' shapes.
     if not lowers(device, checkpoints) and (rows[0].shape[0] or label == "fori_loop"):
         return _python_steps(function, carry, sequence, rows, device)

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from hopcompat import _settings
 from hopcompat._assertions import ensure
 from hopcompat._call import Call
 from hopcompat._errors import STEP_LIMIT, ArgumentError, StepLimitError, describe, fail
@@ -74,9 +75,13 @@ def repeat(
     def test(parts: tuple[Any, ...]) -> Tensor:
         return values.predicate(cond_fn(*parts), device, "The result of cond_fn")
 
+    cut = _settings.most_trips()
+    max_steps = max_steps if cut is None else cut
     if not lowers(device, checkpoints):
         parts, trips = carry.pack([tensor.clone() for tensor in carry.tensors]), 0
         while test(parts):
+            if trips == cut:
+                break
             if trips == max_steps:
                 fail(StepLimitError, _step_limit(trips))
             parts, trips = carry.check(_as_tuple(body_fn(*parts), carry)), trips + 1
@@ -102,7 +107,7 @@ def repeat(
     books = [torch.zeros((), dtype=dtype, device=device) for dtype in (torch.bool, torch.bool, torch.int64)[:own]]
     names = ["(predicate)", "(wanted)", "(trips)"][:own] + carry.names()
     final, _ = lower(Call(label, [trip, first], books + carry.tensors, checkpoints=checkpoints, carry_names=names))
-    if max_steps is not None:
+    if max_steps is not None and cut is None:
         ensure(~final[1], _step_limit(max_steps))
     return carry.pack(final[own:])
 

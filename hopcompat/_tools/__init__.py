@@ -1,0 +1,1 @@
+"""Ways to look at a model that has loops: `check` and `explain`."""

@@ -1,0 +1,139 @@
+"""`explain`: what each loop and branch carries, writes and reads."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch.fx import Graph
+
+from hopcompat._call import Call
+from hopcompat._errors import HopCompatError, describe
+from hopcompat._operators.values import check_callable
+from hopcompat._tools import table
+
+if TYPE_CHECKING:
+    from hopcompat._lowering.pipeline import Lowering
+
+
+@dataclass(frozen=True)
+class Item:
+    """A tensor that a loop or branch touches."""
+
+    role: str  # "carry", "xs", "written", "rebound" or "read"
+    name: str
+    type: str
+    nbytes: int
+    writes: tuple[tuple[str, str], ...] = ()  # the operator and the `file:line` of each write in place
+
+
+@dataclass(frozen=True)
+class Site:
+    """One loop or branch."""
+
+    operator: str
+    line: str
+    depth: int
+    items: list[Item]
+    carried_bytes: int
+    saved_bytes: int
+    graphs: tuple[Graph, ...] = field(repr=False)
+
+    def names(self, role: str) -> list[str]:
+        return [item.name for item in self.items if item.role == role]
+
+    @property
+    def title(self) -> str:
+        return (
+            f"{self.operator} at {_short(self.line)}{f', nested {self.depth} deep' if self.depth else ''}: "
+            f"{self.carried_bytes:,} bytes carried, {self.saved_bytes:,} saved for backward"
+        )
+
+    def rows(self) -> list[list[str]]:
+        rows = [["role", "name", "type", "bytes", "written by"]]
+        for item in self.items:
+            writes = ", ".join(f"{operator} at {_short(line)}" for operator, line in item.writes)
+            rows.append([item.role, item.name, item.type, f"{item.nbytes:,}", writes])
+        return rows
+
+
+@dataclass(frozen=True, repr=False)
+class Explanation:
+    sites: list[Site]
+    note: str = ""
+
+    def graph(self) -> str:
+        """The pure graph of each site, as text."""
+        return "\n\n".join(f"{site.title}\n{graph}" for site in self.sites for graph in site.graphs)
+
+    def __repr__(self) -> str:
+        parts = [f"{site.title}\n{table.as_text(site.rows())}" for site in self.sites] or ["No loop or branch."]
+        return "\n\n".join(parts + [self.note] * bool(self.note))
+
+    def _repr_html_(self) -> str:
+        parts = [table.as_html(site.title, site.rows()) for site in self.sites]
+        return "".join(
+            parts + [table.as_html("", [[self.note or "No loop or branch."]])] * (bool(self.note) or not parts)
+        )
+
+
+def explain(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Explanation:
+    """Trace `fn(*args, **kwargs)` and describe its loops and branches. Nothing runs for real and nothing changes.
+
+    A body that cannot be lowered raises the `HopCompatError` that says why, also where `torch.compile` would hide it.
+    """
+    from hopcompat._capture.closure import Closure
+    from hopcompat._capture.trace import capture
+    from hopcompat._ir import tracer
+
+    check_callable(fn, "fn")
+    sessions: list[Any] = []
+
+    def whole(*_: Any) -> tuple[list[torch.Tensor], None]:
+        sessions.append(tracer.current())
+        fn(*args, **kwargs)
+        return [], None
+
+    closure, note = Closure([fn, args, kwargs]), ""
+    # Outside a loop anything goes, so only the loops' own errors count.
+    try:
+        capture(Call("explain", [whole], index=torch.zeros(())), closure.names, closure.restore)
+    except HopCompatError as error:
+        if not sessions or error is not sessions[-1].refusal:
+            raise
+        note = f"Tracing stopped outside any loop, {str(error).splitlines()[-1].strip()}. Later loops are not shown."
+    finally:
+        closure.restore()
+    return Explanation([site for lowering in sessions[-1].inner for site in _sites(lowering, 0)], note)
+
+
+def _sites(lowering: Lowering, depth: int) -> Iterator[Site]:
+    from hopcompat._capture.variables import Role
+
+    call, traces = lowering.call, lowering.captured.traces
+    traces = traces if call.index is not None else traces[:1]
+    items, carried = [], 0
+    for variable in dict.fromkeys([*lowering.captured.carries, *lowering.inputs]):
+        changes = any(variable in trace.outputs for trace in traces)
+        carried += variable.spec.nbytes if changes else 0
+        if variable.name.startswith("(") or variable.role is Role.CONSTANT:
+            continue
+        role = variable.role.value
+        if variable.role not in (Role.CARRY, Role.ROW, Role.REBOUND):
+            role = "written" if changes else "read"
+        writes = dict.fromkeys(write for trace in traces for write in trace.written.get(variable, ()))
+        like = torch.empty(variable.spec.shape, dtype=variable.spec.dtype, device="meta")
+        items.append(Item(role, variable.name, describe(like).removesuffix(" on meta"), like.nbytes, tuple(writes)))
+    items.sort(key=lambda item: ["carry", "xs", "written", "rebound", "read"].index(item.role))
+    saved = 0 if lowering.plan is None else lowering.plan.saved_bytes(call.xs[0].shape[0] if call.xs else 0)
+    yield Site(call.label, lowering.line, depth, items, carried, saved, lowering.record.graphs)
+    for trace in traces:
+        for inner in trace.inner:
+            yield from _sites(inner, depth + 1)
+
+
+def _short(line: str) -> str:
+    return line.removeprefix(os.getcwd() + os.sep)

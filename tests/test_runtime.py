@@ -1,0 +1,146 @@
+"""Life around the calls: changes between them, threads, memory, imports and the stock operators' conventions."""
+
+import copy
+import gc
+import io
+import subprocess
+import sys
+import threading
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from cases import batch_norm_1d, crossed
+from harness import DEVICE, LOWERED, ON_XLA, TARGETS, assert_same, lowerings, prepare, reference, state, sync
+from torch import nn
+
+import hopcompat as hc
+
+
+def python(code):
+    result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=False)
+    assert result.returncode == 0, result.stderr
+
+
+def sgd(model):
+    for parameter in model.parameters():
+        parameter.grad = torch.ones_like(parameter)
+    torch.optim.SGD(model.parameters(), lr=0.1).step()
+
+
+@pytest.mark.parametrize(
+    "target", [target for target in TARGETS if target in ("lowered", "aot_eager", "xla", "openxla")]
+)
+def test_changes_between_calls_are_seen(target):
+    model, (x, n) = crossed("while_loop", "batch_norm_1d")
+    twin, other = reference(model), crossed("while_loop", "batch_norm_1d")[0].state_dict()
+    function, _ = prepare(model.to(DEVICE), (), target)
+    changes = [nn.Module.eval, sgd, nn.Module.train, lambda m: m.load_state_dict(other), nn.Module.double]
+    for change in [*changes, lambda m: setattr(m.f[1], "momentum", 0.5)]:
+        change(model), change(twin)
+        x = x.to(twin.f[0].weight.dtype)
+        with torch.no_grad():
+            assert_same(function(x.to(DEVICE), n.to(DEVICE))[1].float(), twin(x, n)[1].float())
+        assert_same(model.f[1].running_var.float(), twin.f[1].running_var.float())
+
+
+def test_closure_values_are_never_stale():
+    for scale in (2, 3, 3.5):
+        with hc.lowered():
+            assert hc.fori_loop(0, 2, lambda i, h: h * scale, torch.ones(()).to(DEVICE)) == scale**2  # noqa: B023
+
+
+def test_nothing_keeps_a_model_alive_and_fresh_closures_do_not_grow_memory():
+    def call(scale):
+        model = batch_norm_1d.build().to(DEVICE)
+        with hc.lowered():
+            hc.fori_loop(0, 2, lambda i, h: model(h) * scale, torch.randn(4, 3).to(DEVICE)).sum().backward()
+        sync()
+        return weakref.ref(model), weakref.ref(model[1].running_mean)
+
+    def objects(calls):
+        alive = [ref for _ in range(calls) for ref in call(2.0)]
+        gc.collect()
+        assert not any(ref() is not None for ref in alive)
+        del alive
+        return len(gc.get_objects())
+
+    before = objects(5)
+    assert objects(30) - before < 30
+
+
+def test_inference_mode_deepcopy_and_pickling():
+    model, args = crossed("scan", "rebound_buffer")
+    twin, model = reference(model), model.to(DEVICE)
+    with hc.lowered(), torch.no_grad() if ON_XLA else torch.inference_mode():  # torch_xla has no inference mode
+        assert_same(model(*(arg.to(DEVICE) for arg in args)), twin(*args))
+        assert_same(state(model), state(twin))
+    model, args = crossed("scan", "batch_norm_1d")
+    with hc.lowered():
+        model.to(DEVICE)(*(arg.to(DEVICE) for arg in args))
+    file = io.BytesIO()
+    torch.save(copy.deepcopy(model).cpu(), file)
+    assert_same(state(torch.load(io.BytesIO(file.getvalue()), weights_only=False)), state(model))
+
+
+def test_threads_do_not_disturb_each_other():
+    cases = [crossed("scan", "batch_norm_1d") for _ in range(4)]
+    barrier = threading.Barrier(len(cases))
+
+    def work(number):
+        model, args = cases[number]
+        twin, lowers = reference(model), number % 2 == 0 or ON_XLA
+        function, _ = prepare(model.to(DEVICE), (), LOWERED if lowers else "eager")
+        barrier.wait()
+        with lowerings() as seen:
+            for _ in range(4):
+                actual, expected = function(*(arg.to(DEVICE) for arg in args)), twin(*args)
+                actual[0].sum().backward(), expected[0].sum().backward()
+        assert len(seen) == 4 * lowers
+        assert_same((actual, model.f[0].weight.grad, state(model)), (expected, twin.f[0].weight.grad, state(twin)))
+
+    with ThreadPoolExecutor(len(cases)) as pool:
+        list(pool.map(work, range(len(cases))))
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, hc.lowered])
+def test_the_newest_stock_conventions(mode):
+    x, empty = torch.ones(2).to(DEVICE), torch.ones(0, 2).to(DEVICE)
+    with mode():
+        final, ys = hc.scan(lambda c, row: (c + row, c.sum()), x, empty)
+        assert final.tolist() == [1, 1] and ys.shape == (0,)
+        assert hc.scan(lambda c, _: (c + 1, c), x, None)[1] == []
+        assert hc.scan(lambda c, row: (c, row[None]), x, torch.ones(2, 5).to(DEVICE), dim=-1)[1].shape == (1, 5, 2)
+        assert hc.cond(True, lambda: 1, lambda: 2) == 1 and hc.switch(7, [lambda: 1, lambda: 2]) == 2
+        assert hc.while_loop(lambda x: False, lambda x: x + 1, [x])[0].tolist() == [1, 1]
+        assert hc.while_loop(lambda c: c[0] < 2, lambda c: (c[0] + 1, c[1]), ((0, x),))[0][0] == 2
+        assert hc.scan(lambda c, _: ({"b": c["a"], "a": c["b"]}, None), {"a": x, "b": -x}, length=1)[0]["a"][0] == -1
+
+
+def test_importing_patches_nothing_and_loads_nothing_optional():
+    python("""
+import sys, torch
+watched = [torch, torch.Tensor, torch.nn.Module, torch.autograd.Function, torch.nn.functional]
+before = [dict(vars(thing)) for thing in watched]
+import hopcompat
+assert all(vars(thing)[key] is value for thing, held in zip(watched, before) for key, value in held.items())
+assert not {"torch._dynamo", "torch._inductor", "onnx", "torchvision"} & set(sys.modules)
+assert all(hasattr(hopcompat, name) for name in hopcompat.__all__)
+""")
+
+
+def test_without_a_private_hook_eager_mode_works_and_lowering_names_it():
+    python("""
+import torch, torch._dispatch.python
+del torch._dispatch.python.enable_python_dispatcher
+import hopcompat as hc
+run = lambda: hc.fori_loop(0, 3, lambda i, c: c + i, 0)
+assert run() == 3
+try:
+    hc.lowered()(run)()
+except hc.SetupError as error:
+    assert "torch._dispatch.python.enable_python_dispatcher" in str(error)
+else:
+    raise AssertionError
+""")
