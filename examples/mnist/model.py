@@ -71,11 +71,12 @@ class TiedNet(nn.Module):
         self.head = nn.Linear(channels * 7 * 7, CLASSES)
 
     def block(self, h: Tensor, features: Tensor) -> Tensor:
-        return torch.tanh(features + self.bn(self.conv(h)))
+        # Unlike ReLU, SiLU has no kink for rounding to fall on either side of, so two back ends' runs stay together.
+        return F.silu(features + self.bn(self.conv(h)))
 
     def forward(self, x: Tensor) -> Tensor:
         features = self.stem(x)
-        h = torch.tanh(features)
+        h = F.silu(features)
         if self.rolled:
             h = hc.fori_loop(0, self.repeats, lambda _, h: self.block(h, features), h)
         else:
