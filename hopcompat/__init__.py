@@ -1,5 +1,6 @@
 """Rolled loops and branches for stateful PyTorch modules."""
 
+from hopcompat import fx, onnx
 from hopcompat._errors import (
     ArgumentError,
     CarryError,
@@ -10,6 +11,7 @@ from hopcompat._errors import (
     StepLimitError,
     TraceError,
 )
+from hopcompat._export import export
 from hopcompat._functional import functionalize, scan_body, while_body
 from hopcompat._operators.branches import cond, switch
 from hopcompat._operators.layers import scan_layers

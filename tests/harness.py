@@ -94,8 +94,8 @@ def assert_same(actual, expected, what=""):
     assert pytree.tree_structure(actual) == pytree.tree_structure(expected), what
     for (path, a), b in zip(pytree.tree_flatten_with_path(actual)[0], pytree.tree_leaves(expected)):
         where = f"{what}{pytree.keystr(path)}"
-        if a is None or b is None:
-            assert a is b, f"{where}: {a} against {b}"
+        if not isinstance(a, torch.Tensor) or not isinstance(b, torch.Tensor):
+            assert type(a) is type(b) and a == b, f"{where}: {a} against {b}"
             continue
         tolerance = TOLERANCES.get(b.dtype, 0)
         torch.testing.assert_close(
@@ -124,7 +124,8 @@ def gradients(model, args, zeros=False):
 def compare(model, args, target, *, grad=False, fullgraph=True, calls=2, zeros=False):
     """Outputs, state and gradients over several calls. Returns what was lowered, which must be something."""
     twin, model = reference(model), copy.deepcopy(model).to(DEVICE)
-    with lowerings() as seen, torch.set_grad_enabled(grad):
+    # Backward through an exported program is torch's own, but its forward pass must work with grad enabled.
+    with lowerings() as seen, torch.set_grad_enabled(grad or target == "export"):
         function, holder = prepare(model, to(args, DEVICE), target, fullgraph)
         for call in range(calls):
             ours, theirs = to(args, DEVICE), to(args, "cpu")

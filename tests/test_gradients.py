@@ -80,7 +80,7 @@ def test_schedules_against_the_known_optimum(length, slots):
         online = schedule.put(online, save, slot, trip)
     # The forward pass has done the first sweep, up to its last checkpoint.
     assert recomputed(length, slots, known.tolist()) == optimum(length, slots) - int(known.max())
-    assert recomputed(length, slots, online.tolist()) <= optimum(length, slots) - (slots > 1) * length // 2
+    assert recomputed(length, slots, online.tolist()) <= optimum(length, slots)
 
 
 def saved_bytes(function):

@@ -132,15 +132,15 @@ assert all(hasattr(hopcompat, name) for name in hopcompat.__all__)
 
 def test_without_a_private_hook_eager_mode_works_and_lowering_names_it():
     python("""
-import torch, torch._dispatch.python
-del torch._dispatch.python.enable_python_dispatcher
+import torch, torch._dynamo
+del torch._higher_order_ops.scan.__globals__["scan_op"]
 import hopcompat as hc
 run = lambda: hc.fori_loop(0, 3, lambda i, c: c + i, 0)
 assert run() == 3
 try:
     hc.lowered()(run)()
 except hc.SetupError as error:
-    assert "torch._dispatch.python.enable_python_dispatcher" in str(error)
+    assert "torch._higher_order_ops.scan.scan_op" in str(error)
 else:
     raise AssertionError
 """)

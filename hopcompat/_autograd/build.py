@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 from torch import Tensor
-from torch.fx import Graph
 
 from hopcompat._backends import run
-from hopcompat._ir.passes import extract, narrow
+from hopcompat._ir.passes import narrow
 from hopcompat._ir.records import Branch, Loop, Record, Spec, outputs
-from hopcompat._ir.tracer import Tracer
+from hopcompat._ir.tracer import trace_pure
 
 Tensors = list[Tensor]
 
@@ -20,7 +18,7 @@ def scan(step: Callable[[Tensors, Tensors], Tensors], carry: Tensors, xs: Tensor
     """`step(carry, x)` gives `[*carry, *y]`; the result is `[*carry, *ys]`."""
     rows = [Spec(tuple(x.shape[1:]), x.dtype, x.device) for x in xs]
     n = len(carry)
-    (graph,), closure = _trace([lambda args: step(args[:n], args[n:])], [*map(Spec.of, carry), *rows])
+    (graph,), closure = trace_pure([lambda args: step(args[:n], args[n:])], [*map(Spec.of, carry), *rows])
     return _run(Loop(graph, n, len(xs), unroll), [*carry, *xs, *closure])
 
 
@@ -30,12 +28,12 @@ def while_loop(predicate: Callable[[Tensors], Tensor], step: Callable[[Tensors],
         return [predicate(new), *new]
 
     start = [predicate(carry), *carry]
-    (graph,), closure = _trace([rotated], [Spec.of(tensor) for tensor in start])
+    (graph,), closure = trace_pure([rotated], [Spec.of(tensor) for tensor in start])
     return _run(Loop(graph, len(start)), [*start, *closure])[1:]
 
 
 def switch(index: Tensor, branches: Sequence[Callable[[Tensors], Tensors]]) -> Tensors:
-    graphs, closure = _trace(branches, [])
+    graphs, closure = trace_pure(branches, [])
     return _run(Branch(tuple(graphs)), [index, *closure])
 
 
@@ -46,14 +44,3 @@ def row(stack: Tensor, index: Tensor) -> Tensor:
 def _run(record: Record, operands: Tensors) -> Tensors:
     record, kept, _ = narrow(record, range(len(outputs(record.graphs[0]))))
     return run(record, [operands[i] for i in kept])
-
-
-def _trace(functions: Sequence[Callable[[Tensors], Tensors]], specs: list[Spec]) -> tuple[list[Graph], Tensors]:
-    """One graph for each function, from the arguments and from all that any of them closes over."""
-    tracer = Tracer()
-    with tracer.active():
-        arguments = [tracer.recorder.placeholder(like) for like in specs]
-        results = [[tracer.node(tensor) for tensor in function(arguments)] for function in functions]
-    closure = list(tracer.lifted.values())
-    nodes: list[Any] = [tracer.node(tensor) for tensor in (*arguments, *(inner for _, inner in closure))]
-    return [extract(tracer.recorder.graph, nodes, result) for result in results], [outer for outer, _ in closure]

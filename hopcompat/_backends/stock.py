@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,63 +14,115 @@ from torch.fx.node import map_aggregate
 
 from hopcompat import _torch
 from hopcompat._ir.evaluate import evaluate
-from hopcompat._ir.records import Branch, Loop, Record, Size, all_nodes, result_specs
+from hopcompat._ir.records import Branch, Loop, Record, Size, Spec, all_nodes, result_specs
 from hopcompat._ir.unroll import run_unrolled, unrolls
 
 # sympy symbol -> the SymInt that stands for it in the graph now being built
 Symbols = dict[Any, Any]
 
 
+class _Context(NamedTuple):
+    sizes: Symbols
+    use_scan: bool  # or else a `while_loop` that carries the stacked outputs, and copies them on every trip
+
+
 def run(record: Record, operands: Sequence[Tensor]) -> list[Tensor]:
-    return _run(_symbols(record, operands), record, operands)
+    sizes = _symbols(record, operands)
+    use_scan = not _torch.is_exporting() or _scan_survives_grad(sizes, record, operands)
+    return _run(_Context(sizes, use_scan), record, operands)
 
 
-def _run(symbols: Symbols, record: Record, operands: Sequence[Tensor]) -> list[Tensor]:
+def _scan_survives_grad(sizes: Symbols, record: Record, operands: Sequence[Tensor]) -> bool:
+    """Whether the exported program could be called with grad enabled, if it held stock `scan`s.
+
+    That operator traces its backward during the forward pass, and raises on an integer carry or on BatchNorm.
+    """
+    records = [record, *(node.meta["record"] for node in all_nodes(record) if "record" in node.meta)]
+    if not any(isinstance(r, Loop) and r.xs for r in records) or not any(t.requires_grad for t in operands):
+        return True
+    mode, specs = _torch.fake_mode(), [(Spec.of(tensor), tensor.requires_grad) for tensor in operands]
+    with _torch.outer_modes_off(), mode, torch.enable_grad(), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        try:
+            _run(_Context(sizes, True), record, [like.zeros().requires_grad_(flag) for like, flag in specs])
+        except Exception:
+            return False
+    return True
+
+
+def _run(context: _Context, record: Record, operands: Sequence[Tensor]) -> list[Tensor]:
     if isinstance(record, Branch):
-        return _branch(symbols, record.graphs, operands[0], _unaliased(operands[1:]))
+        return _branch(context, record.graphs, operands[0], _unaliased(operands[1:]))
     if unrolls(record, operands):
-        return run_unrolled(record, operands, partial(_run, symbols))
+        return run_unrolled(record, operands, partial(_run, context))
     carry = [_fresh(tensor) for tensor in operands[: record.carries]]
     rest = _unaliased(operands[record.carries :])
     if record.xs:
-        return _scan(symbols, record, carry, rest[: record.xs], rest[record.xs :])
-    step = _function(record.step, list(symbols))
-    return list(_torch.while_loop_op(_first, step, tuple(carry), (*rest, *symbols.values())))
+        return _scan(context, record, carry, rest[: record.xs], rest[record.xs :])
+    step = _function(record.step, context)
+    return list(_torch.while_loop_op(_first, step, tuple(carry), (*rest, *context.sizes.values())))
 
 
-def _scan(symbols: Symbols, loop: Loop, carry: list[Tensor], xs: list[Tensor], constants: list[Tensor]) -> list[Tensor]:
+def _scan(
+    context: _Context, loop: Loop, carry: list[Tensor], xs: list[Tensor], constants: list[Tensor]
+) -> list[Tensor]:
     if isinstance(xs[0].shape[0], int) and xs[0].shape[0] == 0:
         return carry + [y.zeros() for y in result_specs(loop, carry + xs)[loop.carries :]]
-    step = _function(loop.step, list(symbols))
+    if not context.use_scan:
+        return _scan_as_while(context, loop, carry, xs, constants)
+    step = _function(loop.step, context)
     if carry:
-        return list(_torch.scan_op(lambda *args: list(step(*args)), carry, xs, (*constants, *symbols.values())))
+        return list(_torch.scan_op(lambda *args: list(step(*args)), carry, xs, (*constants, *context.sizes.values())))
     # The operator wants at least one carry.
     idle = [xs[0].new_zeros((), dtype=torch.int64)]
-    results = _torch.scan_op(lambda i, *args: [i + 1, *step(*args)], idle, xs, (*constants, *symbols.values()))
+    results = _torch.scan_op(lambda i, *args: [i + 1, *step(*args)], idle, xs, (*constants, *context.sizes.values()))
     return list(results[1:])
 
 
-def _branch(symbols: Symbols, graphs: Sequence[Graph], index: Tensor, operands: Sequence[Tensor]) -> list[Tensor]:
+def _scan_as_while(
+    context: _Context, loop: Loop, carry: list[Tensor], xs: list[Tensor], constants: list[Tensor]
+) -> list[Tensor]:
+    step, n = _function(loop.step, context), loop.carries
+    specs = result_specs(loop, carry + xs)[n:]
+    shapes = [
+        [size if isinstance(size, int) else _resolve(context.sizes, Size(size)) for size in y.shape] for y in specs
+    ]
+    stacks = [y._replace(shape=tuple(shape)).zeros() for y, shape in zip(specs, shapes)]
+    end = n + len(stacks)
+
+    def trip(i: Tensor, *args: Any) -> tuple[Tensor, ...]:
+        rows = [x.index_select(0, i.to(x.device).reshape(1)).squeeze(0) for x in args[end : end + len(xs)]]
+        results = step(*args[:n], *rows, *args[end + len(xs) :])
+        filled = [
+            ys.index_put((i.to(ys.device).reshape(1),), y.unsqueeze(0)) for ys, y in zip(args[n:end], results[n:])
+        ]
+        return i + 1, *results[:n], *filled
+
+    start = xs[0].new_zeros((), dtype=torch.int64), *carry, *stacks
+    rest = (*xs, *constants, *context.sizes.values())
+    return list(_torch.while_loop_op(lambda i, *args: i < args[end].shape[0], trip, start, rest)[1:])
+
+
+def _branch(context: _Context, graphs: Sequence[Graph], index: Tensor, operands: Sequence[Tensor]) -> list[Tensor]:
     """A balanced tree of two-way `cond`s, which every release has and ONNX can hold."""
-    names = list(symbols)
 
     def choose(low: int, high: int, index: Tensor, *args: Any) -> tuple[Tensor, ...]:
         if high - low == 1:
-            return _function(graphs[low], names)(*args)
+            return _function(graphs[low], context)(*args)
         middle = (low + high) // 2
         upper, lower = (lambda *args: choose(middle, high, *args)), (lambda *args: choose(low, middle, *args))
         return tuple(_torch.cond_op(index >= middle, upper, lower, (index, *args)))
 
-    return list(choose(0, len(graphs), index.clone(), *operands, *symbols.values()))
+    return list(choose(0, len(graphs), index.clone(), *operands, *context.sizes.values()))
 
 
-def _function(graph: Graph, names: list[Any]) -> Callable[..., tuple[Tensor, ...]]:
-    """`graph` as a function of its inputs and then of one size for each of `names`."""
+def _function(graph: Graph, outer: _Context) -> Callable[..., tuple[Tensor, ...]]:
+    """`graph` as a function of its inputs and then of the dynamic sizes."""
 
     def function(*args: Any) -> tuple[Tensor, ...]:
-        split = len(args) - len(names)
-        symbols = dict(zip(names, args[split:]))
-        results = evaluate(graph, args[:split], partial(_run, symbols), constant=partial(_resolve, symbols))
+        split = len(args) - len(outer.sizes)
+        context = outer._replace(sizes=dict(zip(outer.sizes, args[split:])))
+        results = evaluate(graph, args[:split], partial(_run, context), constant=partial(_resolve, context.sizes))
         return tuple(_fresh(result) for result in results)
 
     return function

@@ -28,9 +28,8 @@ class Calls(TorchFunctionMode):
     def __init__(self, session: Session) -> None:
         super().__init__()
         self._session = session
-        self.escapes = Escapes(session)
         self._handlers: dict[Any, Callable[..., Any]] = {
-            **self.escapes.handlers(),
+            **Escapes(session).handlers(),
             Tensor.backward: lambda *_, **__: session.refuse(GradientError, _ACCUMULATES),
             torch.autograd.backward: lambda *_, **__: session.refuse(GradientError, _ACCUMULATES),
             Tensor.register_hook: self._register_hook,
@@ -103,7 +102,14 @@ class Calls(TorchFunctionMode):
         self._session.stand_ins[variable].tensor = fresh
 
     def _attention(
-        self, query: Tensor, key: Tensor, value: Tensor, attn_mask: Any = None, dropout_p: float = 0.0, *a: Any, **k: Any
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        attn_mask: Any = None,
+        dropout_p: float = 0.0,
+        *a: Any,
+        **k: Any,
     ) -> Tensor:
         """Fused attention kernels draw their own dropout mask, which backward could not draw again."""
         if not (dropout_p and self._session.scope.keyed_random):

@@ -147,7 +147,7 @@ class Closure:
                 if id(held := vars(value).get(table)) not in self.names and isinstance(held, dict):
                     self.names[id(held)] = name
                     self._mapping(held, lambda key: f"{name}.{key}", held is _torch.buffers_of(value))
-        elif package.startswith(("torch._", "torch.fx", "hopcompat._operators")) or (
+        elif package.startswith(("torch._", "torch.fx", "hopcompat._operators", "hopcompat._fx")) or (
             package.partition(".")[0] in sys.stdlib_module_names
             and not isinstance(value, (types.SimpleNamespace, argparse.Namespace))
         ):
@@ -212,7 +212,7 @@ class Closure:
         """Watch the things whose state is no Python object: random generators, arrays and iterators."""
         read: Callable[[], Any]
         write: Callable[[Any], Any] | None = None
-        if value is random or isinstance(value, random.Random) and not isinstance(value, random.SystemRandom):
+        if value is random or (isinstance(value, random.Random) and not isinstance(value, random.SystemRandom)):
             read, write = value.getstate, value.setstate
         elif value is np or value is np.random or isinstance(value, np.random.RandomState):
             value = np.random if value is np else value

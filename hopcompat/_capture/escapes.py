@@ -36,10 +36,18 @@ def _is_token(value: Any) -> bool:
     return (isinstance(value, float) and math.isnan(value)) or (isinstance(value, int) and value == _INT_TOKEN)
 
 
+def refuse_unused_token(session: Session) -> None:
+    if session.escaped is not None:
+        session.refuse(
+            TraceError,
+            "A BatchNorm subclass reads `float(num_batches_tracked)` for something other than the momentum of "
+            "`F.batch_norm`.\nKeep the count a tensor: `self.num_batches_tracked.float()`.",
+        )
+
+
 class Escapes:
     def __init__(self, session: Session) -> None:
         self._session = session
-        self._pending: Tensor | None = None
 
     def handlers(self) -> dict[Any, Callable[..., Any]]:
         return {
@@ -52,20 +60,12 @@ class Escapes:
             torch.tensor: self._tensor,
         }
 
-    def finish(self) -> None:
-        if self._pending is not None:
-            self._session.refuse(
-                TraceError,
-                "A BatchNorm subclass reads `float(num_batches_tracked)` for something other than the momentum of "
-                "`F.batch_norm`.\nKeep the count a tensor: `self.num_batches_tracked.float()`.",
-            )
-
     def _hold(self, tensor: Tensor) -> None:
-        self.finish()
-        self._pending = tensor.clone()
+        refuse_unused_token(self._session)
+        self._session.escaped = tensor.clone()
 
     def _take(self) -> Tensor:
-        tensor, self._pending = self._pending, None
+        tensor, self._session.escaped = self._session.escaped, None
         assert tensor is not None
         return tensor
 
@@ -85,12 +85,12 @@ class Escapes:
         return _INT_TOKEN
 
     def _tensor(self, data: Any, *args: Any, **kwargs: Any) -> Tensor:
-        if self._pending is not None and isinstance(data, list) and len(data) == 1 and _is_token(data[0]):
+        if self._session.escaped is not None and isinstance(data, list) and len(data) == 1 and _is_token(data[0]):
             return self._take().detach().reshape(1).to(device=kwargs.get("device"), dtype=kwargs.get("dtype"))
         return torch.tensor(data, *args, **kwargs)
 
     def _raw_batch_norm(self, input: Tensor, weight: Any, bias: Any, mean: Any, var: Any, *rest: Any) -> Tensor:
-        if self._pending is None:
+        if self._session.escaped is None:
             return torch.batch_norm(input, weight, bias, mean, var, *rest)
         return self._batch_norm(input, mean, var, weight, bias, *rest[:3])
 
@@ -106,7 +106,7 @@ class Escapes:
         eps: float = 1e-5,
     ) -> Tensor:
         """With `momentum=None` the layer passes `1 / float(num_batches_tracked)`."""
-        if self._pending is None or not _is_token(momentum):
+        if self._session.escaped is None or not _is_token(momentum):
             return F.batch_norm(input, running_mean, running_var, weight, bias, training, momentum, eps)
         count = self._take()
         batch = torch.zeros_like(running_mean), torch.ones_like(running_var)

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, Protocol
 
-import torch
 from torch import Tensor
 
 from hopcompat._call import Function
@@ -48,8 +47,7 @@ def assign(places: Sequence[Place], tensors: Sequence[Tensor], exporting: bool =
         start += len(old)
         if exporting and place.is_buffer:
             # An exported program keeps a write to a buffer, but loses an assignment.
-            with torch.no_grad():
-                old[0].copy_(new[0])
+            old[0].copy_(new[0].detach())
         else:
             place.set(join(layout, new))
 

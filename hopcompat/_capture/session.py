@@ -58,6 +58,7 @@ class Session(Tracer):
         self.inner: list[Any] = []  # a `Lowering` for each loop and branch in the body
         self.refusal: HopCompatError | None = None
         self.internal = False
+        self.escaped: Tensor | None = None  # the tensor for which the body holds a token
         self._functional = _torch.FunctionalTensorMode()
         self._interceptors = interceptors
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -13,6 +14,7 @@ from hopcompat import _torch
 from hopcompat._call import Call, Function
 from hopcompat._capture import aliasing
 from hopcompat._capture.calls import Calls
+from hopcompat._capture.escapes import refuse_unused_token
 from hopcompat._capture.indexing import Indexing
 from hopcompat._capture.operators import Operators
 from hopcompat._capture.redirects import redirected
@@ -34,14 +36,19 @@ class Captured:
 
 def capture(call: Call, names: dict[int, str], after_each: Callable[[], object]) -> Captured:
     """`names` gives tensors their names, by id. `after_each` runs after each function."""
-    scope = Scope(names)
+    with contextlib.ExitStack() as sessions:
+        return _capture(call, Scope(names), after_each, sessions)
+
+
+def _capture(call: Call, scope: Scope, after_each: Callable[[], object], sessions: contextlib.ExitStack) -> Captured:
     scope.keyed_random = tracer.current() is not None
     carries, rows = _declare(call, scope)
     differentiate = torch.is_grad_enabled() and not _torch.is_exporting()
     while True:
         runs: list[_Run] = []
         for function in call.functions:
-            runs.append(_Run(scope, function, carries, rows, runs[0] if runs else None, len(runs)))
+            session = sessions.enter_context(contextlib.closing(Session(scope, _interceptors)))
+            runs.append(_Run(session, function, carries, rows, runs))
             after_each()
         traces = [run.trace for run in runs]
         variables = list(dict.fromkeys([*carries, *rows, *(v for trace in traces for v in trace.inputs)]))
@@ -96,6 +103,10 @@ def _dense(tensor: Tensor) -> tuple[Any, ...] | None:
         return torch.empty_like(torch.empty_strided(*layout, device="meta")).stride()
 
 
+def _interceptors(session: Session) -> list[Any]:
+    return [Operators(session), Indexing(), Calls(session)]
+
+
 class _Run:
     """One function traced forward. `differentiate` continues the same trace into its backward.
 
@@ -104,31 +115,21 @@ class _Run:
     """
 
     def __init__(
-        self,
-        scope: Scope,
-        function: Function,
-        carries: list[Variable],
-        rows: list[Variable],
-        first: _Run | None,
-        number: int,
+        self, session: Session, function: Function, carries: list[Variable], rows: list[Variable], earlier: list[_Run]
     ) -> None:
-        self._session = session = Session(scope, self._interceptors)
+        self._session = session
         with session.active(), redirected():
             try:
                 new, result = function([*map(session.stand_in, carries)], [*map(session.stand_in, rows)])
-                self._calls.escapes.finish()
+                refuse_unused_token(session)
             finally:
                 if session.refusal is not None:
                     raise session.refusal from None
-            if first is not None:
+            if earlier:
                 with _torch.disable_torch_function():
-                    result = conform(first.trace.result, result, ("branch 0", f"branch {number}"))
+                    result = conform(earlier[0].trace.result, result, ("branch 0", f"branch {len(earlier)}"))
             with session.bookkeeping():
                 self._collect(dict(zip(carries, map(session.lift, new), strict=True)), result)
-
-    def _interceptors(self, session: Session) -> list[Any]:
-        self._calls = Calls(session)
-        return [Operators(session), Indexing(), self._calls]
 
     def _collect(self, carried: dict[Variable, Tensor], result: Any) -> None:
         session = self._session

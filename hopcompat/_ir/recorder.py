@@ -49,6 +49,9 @@ class Recorder(FakeTensorMode):
     def avoid_device_init(self) -> bool:
         return True
 
+    def close(self) -> None:
+        del self._nodes, self._hoist
+
     def owns(self, tensor: Tensor) -> bool:
         return isinstance(tensor, FakeTensor) and tensor.fake_mode is self
 

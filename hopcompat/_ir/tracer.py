@@ -9,10 +9,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx import Node
+from torch.fx import Graph, Node
 from torch.overrides import TorchFunctionMode
 
 from hopcompat import _torch
+from hopcompat._ir.passes import extract
 from hopcompat._ir.recorder import Recorder
 from hopcompat._ir.records import Record, Spec
 
@@ -59,6 +60,11 @@ class Tracer:
             _thread.tracer = self
             yield
 
+    def close(self) -> None:
+        """Let go of every tensor. The cycles run through C++, where the garbage collector cannot follow."""
+        self.recorder.close()
+        vars(self).clear()
+
     def modes(self) -> list[Any]:
         return [torch.no_grad(), _torch.disable_autocast(), _Lifting(self)]
 
@@ -81,6 +87,25 @@ class Tracer:
         lifted = [self.lift(operand) for operand in operands]
         with _torch.disable_torch_function():
             return self.recorder.call(record, lifted)
+
+
+def trace_pure(
+    functions: Sequence[Callable[[list[Tensor]], list[Tensor]]], specs: Sequence[Spec]
+) -> tuple[list[Graph], list[Tensor]]:
+    """One graph for each function, from its arguments and then from the returned tensors, which they close over."""
+    with contextlib.closing(Tracer()) as tracer:
+        with tracer.active():
+            arguments = [tracer.recorder.placeholder(like) for like in specs]
+            results = [[tracer.node(tensor) for tensor in function(arguments)] for function in functions]
+        closure = list(tracer.lifted.values())
+        nodes = [tracer.node(tensor) for tensor in (*arguments, *(inner for _, inner in closure))]
+        return [extract(tracer.recorder.graph, nodes, result) for result in results], [outer for outer, _ in closure]
+
+
+def call_in_trace(record: Record, operands: Sequence[Tensor]) -> list[Tensor]:
+    tracer = current()
+    assert tracer is not None
+    return tracer.call(record, operands)
 
 
 class _Lifting(TorchFunctionMode):

@@ -9,9 +9,8 @@ import torch
 from torch import Tensor
 
 from hopcompat._ir.evaluate import evaluate
-from hopcompat._ir.passes import extract
 from hopcompat._ir.records import Loop, Run, inputs, spec
-from hopcompat._ir.tracer import Tracer
+from hopcompat._ir.tracer import call_in_trace, trace_pure
 
 
 def unrolls(loop: Loop, operands: Sequence[Tensor]) -> bool:
@@ -39,14 +38,14 @@ def run_unrolled(loop: Loop, operands: Sequence[Tensor], run: Run) -> list[Tenso
 def _widened(loop: Loop, steps: int) -> Loop:
     n, end = loop.carries, loop.carries + loop.xs
     specs = [spec(node).stacked(steps) if n <= i < end else spec(node) for i, node in enumerate(inputs(loop.step))]
-    tracer = Tracer()
-    with tracer.active():
-        arguments = [tracer.recorder.placeholder(like) for like in specs]
+
+    def trip(arguments: list[Tensor]) -> list[Tensor]:
         carry, rows = arguments[:n], []
         for step in range(steps):
-            results = evaluate(loop.step, [*carry, *(x[step] for x in arguments[n:end]), *arguments[end:]], tracer.call)
+            x = [rows_of_x[step] for rows_of_x in arguments[n:end]]
+            results = evaluate(loop.step, [*carry, *x, *arguments[end:]], call_in_trace)
             carry = results[:n]
             rows.append(results[n:])
-        results = carry + [torch.stack(column) for column in zip(*rows)]
-    graph = extract(tracer.recorder.graph, [*map(tracer.node, arguments)], [*map(tracer.node, results)])
-    return Loop(graph, n, loop.xs)
+        return carry + [torch.stack(column) for column in zip(*rows)]
+
+    return Loop(trace_pure([trip], specs)[0][0], n, loop.xs)

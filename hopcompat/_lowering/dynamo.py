@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.fx import GraphModule, Interpreter, Node
+from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 from torch.fx.node import map_arg
 
 from hopcompat._call import Call, Function
@@ -102,8 +103,10 @@ def _lower_graph(module: GraphModule) -> Callable[..., Any]:
         inputs = dict(zip([node for node in nodes if node.op == "placeholder"], args, strict=True))
         last: Any = next(node for node in nodes if node.target is finish)
         tokens, _, label, *fields = last.args
-        functions = [_piece(module, inputs, nodes, token) for token in tokens]
         outside = _Pieces(module, inputs)
+        # Dynamo passes a float that may change, such as a momentum, as a symbol. A body takes its present value.
+        floats = {node: float(outside.value(node)) for node in nodes if _is_python_float(node)}
+        functions = [_piece(module, {**inputs, **floats}, nodes, token) for token in tokens]
         call = Call(label, functions, *map_arg(fields, outside.value))
         names = {id(value): _name(node) for node, value in inputs.items()}
         carry, ys = execute(call, capture(call, names, lambda: None))
@@ -117,6 +120,12 @@ def _lower_graph(module: GraphModule) -> Callable[..., Any]:
         return map_arg(nodes[-1].args[0], result)
 
     return lowered
+
+
+def _is_python_float(node: Node) -> bool:
+    value = node.meta.get("example_value")
+    is_read = node.op == "placeholder" or (node.target == "item" and node.all_input_nodes[0].op == "placeholder")
+    return is_read and isinstance(value, torch.SymFloat) and not has_free_unbacked_symbols(value)
 
 
 def _piece(module: GraphModule, inputs: dict[Node, Any], nodes: list[Node], end: Any) -> Function:

@@ -94,9 +94,7 @@ def _run(
         results = run_with_gradients(plan, operands, flags, failure)
     elif _torch.is_exporting():
         results = run(record, operands)
-        results = [
-            result if flag or not result.requires_grad else result.detach() for result, flag in zip(results, flags)
-        ]
+        results = [r.detach() if r.is_floating_point() and not flag else r for r, flag in zip(results, flags)]
     else:
         results = run(record, [operand.detach() if operand.requires_grad else operand for operand in operands])
     values.update({o: result for o, result in zip(outputs, results) if isinstance(o, Variable)})
@@ -173,8 +171,9 @@ def _write(targets: Sequence[Tensor], values: Sequence[Tensor], quiet: bool) -> 
     for target, value in zip(targets, values, strict=True):
         with contextlib.ExitStack() as stack:
             if target.is_leaf and target.requires_grad:
-                stack.enter_context(torch.no_grad())
+                # Not `no_grad`: export loses nested subgraphs when it meets a change of grad mode.
+                target, value = target.detach(), value.detach()
             if quiet and not target.is_inference() and not _torch.is_exporting():
                 # An earlier call of the same BatchNorm has saved this buffer for backward.
                 stack.enter_context(_torch.preserve_version(target))
-            target.copy_(value)
+            torch.ops.aten.copy_.default(target, value)

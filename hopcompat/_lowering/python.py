@@ -79,7 +79,7 @@ def _carriable(changes: list[Change]) -> list[Slot]:
 
 
 def _is_stale_weight(change: Change) -> bool:
-    """The hook-based `spectral_norm` and `weight_norm` recompute `weight` on every call, so `.to()` leaves it behind."""
+    """The hook-based `spectral_norm` and `weight_norm` recompute `weight` on every call, and `.to()` skips it."""
     slot = change.slot
     if slot is None or not isinstance(slot.holder, dict) or not isinstance(change.before, Tensor):
         return False

@@ -90,11 +90,14 @@ def explain(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Explanation:
     from hopcompat._ir import tracer
 
     check_callable(fn, "fn")
-    sessions: list[Any] = []
+    last: dict[str, Any] = {}
 
     def whole(*_: Any) -> tuple[list[torch.Tensor], None]:
-        sessions.append(tracer.current())
-        fn(*args, **kwargs)
+        session: Any = tracer.current()
+        try:
+            fn(*args, **kwargs)
+        finally:
+            last.update(lowerings=session.inner, refusal=session.refusal)
         return [], None
 
     closure, note = Closure([fn, args, kwargs]), ""
@@ -102,12 +105,12 @@ def explain(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Explanation:
     try:
         capture(Call("explain", [whole], index=torch.zeros(())), closure.names, closure.restore)
     except HopCompatError as error:
-        if not sessions or error is not sessions[-1].refusal:
+        if error is not last.get("refusal"):
             raise
         note = f"Tracing stopped outside any loop, {str(error).splitlines()[-1].strip()}. Later loops are not shown."
     finally:
         closure.restore()
-    return Explanation([site for lowering in sessions[-1].inner for site in _sites(lowering, 0)], note)
+    return Explanation([site for lowering in last["lowerings"] for site in _sites(lowering, 0)], note)
 
 
 def _sites(lowering: Lowering, depth: int) -> Iterator[Site]:

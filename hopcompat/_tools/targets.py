@@ -12,11 +12,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.export import export
 
 from hopcompat import _requirements, _settings, _torch
 from hopcompat._capture.closure import Closure
 from hopcompat._errors import ArgumentError, fail
+from hopcompat._export import export
 from hopcompat._results import leaf_names
 from hopcompat._torch import pytree
 
