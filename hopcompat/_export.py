@@ -1,0 +1,224 @@
+"""`export`: torch's non-strict export, helped over the kinds of state that it loses or refuses."""
+
+from __future__ import annotations
+
+import copy
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, nn
+from torch.fx import Node
+from torch.overrides import TorchFunctionMode
+
+from hopcompat import _torch, _torch_export
+from hopcompat._call import Call
+from hopcompat._errors import ArgumentError, StateError, describe, fail
+from hopcompat._results import same_type
+
+if TYPE_CHECKING:
+    from torch.export import ExportedProgram
+
+    from hopcompat._capture.closure import Change
+
+_PROPERTIES: Any = Tensor
+
+
+def export(
+    module: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any] | None = None, *, dynamic_shapes: Any = None
+) -> ExportedProgram:
+    """`torch.export.export`, also for the stateful models that it gets wrong.
+
+    The program holds stock operators only, and its own copy of the model's tensors under the model's names. Neither
+    exporting nor running it changes the model.
+
+    Args:
+        module: The model, in the mode (train or eval) that the program is to have.
+        args: Example positional arguments.
+        kwargs: Example keyword arguments.
+        dynamic_shapes: As for `torch.export.export`.
+    """
+    from hopcompat._capture.closure import Closure
+
+    if not isinstance(module, nn.Module):
+        fail(ArgumentError, f"`module` is a {describe(module)}. Call it from the `forward` of an `nn.Module`.")
+    if not isinstance(args, (tuple, list)):
+        fail(ArgumentError, f"`args` must be a tuple, but it is a {describe(args)}. Write `(x,)` for one argument.")
+    snapshot = Closure([module])
+    try:
+        for layer in filter(_reads_values, module.modules()):
+            vars(layer)["forward"] = functools.partial(_inline, layer.forward)
+        identities = {name: id(tensor) for name, tensor in _tensors(module).items()}
+        _torch_export.intercept_calls(module, functools.partial(_traced_call, module, identities))
+        program = torch.export.export(module, tuple(args), dict(kwargs or {}), dynamic_shapes=dynamic_shapes)
+    finally:
+        snapshot.restore()
+    _own_tensors(program)
+    _separate_names(program)
+    return program
+
+
+# Layers that read a tensor's value in Python
+
+
+def _reads_values(layer: nn.Module) -> bool:
+    if isinstance(layer, _torch.BatchNorm):
+        return layer.momentum is None and layer.training and layer.track_running_stats
+    return isinstance(layer, (torch.ao.quantization.ObserverBase, torch.ao.quantization.FakeQuantize))
+
+
+def _inline(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Run `forward` as a branch with one arm: capture keeps those values in the graph, and leaves no operator."""
+    from hopcompat._ir import tracer
+    from hopcompat._lowering.python import lower
+
+    if tracer.current() is not None or not _torch.is_exporting():
+        return forward(*args, **kwargs)
+    index = torch.zeros((), dtype=torch.int64)
+    return lower(Call("export", [lambda carry, _: (carry, forward(*args, **kwargs))], index=index))[1]
+
+
+# Writes that export does not see
+
+
+class _Writes(TorchFunctionMode):
+    """Keeps every write to the model's tensors on the tensors that export traces."""
+
+    def __init__(self, traced: dict[int, Tensor]) -> None:
+        super().__init__()
+        self._traced = traced
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        from hopcompat._ir.tracer import map_tensors
+
+        # A buffer that is also held in a list would become a second, constant tensor.
+        args, kwargs = map_tensors(lambda tensor: self._traced.get(id(tensor), tensor), (args, kwargs or {}))
+        if func == _PROPERTIES.data.__get__:
+            # Export loses track of `.data`: 2.9 then drops a write to it, and 2.16 raises.
+            return args[0].detach()
+        if func == _PROPERTIES.data.__set__:
+            fail(StateError, "The model assigns `.data`, which an exported program loses. Write `.data.copy_(...)`.")
+        return func(*args, **kwargs)
+
+
+def _tensors(module: nn.Module) -> dict[str, Tensor]:
+    return dict([*module.named_parameters(remove_duplicate=False), *module.named_buffers(remove_duplicate=False)])
+
+
+def _traced_call(module: nn.Module, identities: dict[str, int], call: Callable[[], Any]) -> Any:
+    """The call that export traces. By now it has swapped the model's tensors, which had `identities`, for its own."""
+    from hopcompat._capture.closure import Closure
+    from hopcompat._capture.indexing import Indexing
+
+    _torch_export.drop_assignment_hook()
+    traced = {identities[name]: tensor for name, tensor in _tensors(module).items()}
+    snapshot = Closure([module])
+    try:
+        with Indexing(), _Writes(traced):
+            output = call()
+    finally:
+        changes = [change for change in snapshot.restore() if not _is_recomputed(change)]
+    if problems := [problem for change in changes if (problem := _problem(change))]:
+        fail(StateError, "\n".join(problems))
+
+    # An exported program keeps a write to a buffer, but loses an assignment. What still refers to the memory that is
+    # about to be overwritten, as in `self.a, self.b = self.b, self.a`, gets a copy first.
+    overwritten = {_torch.storage_of(change.before) for change in changes}
+
+    def apart(tensor: Tensor) -> Tensor:
+        return tensor.clone() if _torch.storage_of(tensor) in overwritten else tensor
+
+    # Each value is a copy of its own, as `run_decompositions` (2.9 to 2.16) confuses two writes of one value.
+    values = [change.after.detach().clone() for change in changes]
+    output = _torch.pytree.tree_map_only(Tensor, apart, output) if changes else output
+    for change, value in zip(changes, values):
+        if sum(tensor is change.before for layer in module.modules() for tensor in layer.buffers(recurse=False)) > 1:
+            fail(
+                StateError,
+                f"The model assigns `{_name(change)}`, whose tensor another module also holds as a buffer.\n"
+                "Give each module its own tensor, or write the shared one with `copy_`.",
+            )
+        change.before.copy_(value)
+    return output
+
+
+def _is_recomputed(change: Change) -> bool:
+    """The hook-based `spectral_norm` and `weight_norm` make `weight` anew before each use, so it is not state."""
+    slot = change.slot
+    if slot is None or not isinstance(slot.holder, dict):
+        return False
+    parameters = slot.holder.get(_torch.MODULE_TABLES[0], ())
+    return f"{slot.key}_orig" in parameters or f"{slot.key}_v" in parameters
+
+
+def _name(change: Change) -> str:
+    """A snapshot calls its root `body`."""
+    return "self" + change.name[len("body") :] if change.name.startswith("body.") else change.name
+
+
+def _problem(change: Change) -> str | None:
+    if change.slot is None or not change.slot.is_buffer:
+        return (
+            f"The model changes `{_name(change)}`, which is no buffer. An exported program would lose that.\n"
+            "Keep state in a tensor, with `register_buffer`. If it is a cache, fill it by running the model once."
+        )
+    if not isinstance(change.before, Tensor) or not same_type(change.before, change.after):
+        return (
+            f"The model assigns `{_name(change)}` a value of another type.\n"
+            f"  before: {describe(change.before)}\n  after:  {describe(change.after)}\n"
+            "State keeps its shape, dtype and device. Give the buffer its final type before exporting."
+        )
+    return None
+
+
+# The finished program
+
+
+def _own_tensors(program: ExportedProgram) -> None:
+    """torch hands the program the model's own tensors, so running one would change the other."""
+    tables = program.state_dict, program.constants
+    # One memo keeps tied tensors tied, and views on one memory. `deepcopy` refuses a tensor that is not a leaf.
+    memo: dict[int, Any] = {}
+    copies: dict[int, Tensor] = {}
+    for table, name, tensor in [(table, *item) for table in tables for item in table.items()]:
+        if isinstance(tensor, Tensor):
+            if id(tensor) not in copies:
+                copies[id(tensor)] = copy.deepcopy(tensor if tensor.is_leaf else tensor.detach(), memo)
+            table[name] = copies[id(tensor)]
+
+
+def _separate_names(program: ExportedProgram) -> None:
+    """Give each further name of a written buffer its own tensor, which follows the first.
+
+    On 2.9 to 2.16 `run_decompositions` refuses two inputs that share memory if one of them is written.
+    """
+    names = program.graph_signature.inputs_to_buffers
+
+    def table(node: Node) -> dict[str, Any]:
+        return program.state_dict if names[node.name] in program.state_dict else program.constants
+
+    first: dict[int, Node] = {}
+    twins: dict[Node, Node] = {}
+    for node in program.graph.find_nodes(op="placeholder"):
+        if node.name in names and first.setdefault(id(tensor := table(node)[names[node.name]]), node) is not node:
+            twins[node] = first[id(tensor)]
+    if not twins:
+        return
+    for twin, node in twins.items():
+        twin.replace_all_uses_with(node)
+        table(twin)[names[twin.name]] = table(node)[names[node.name]].clone()
+        with node.meta["val"].fake_mode:
+            twin.meta["val"] = node.meta["val"].clone()
+    program.graph_module.recompile()
+    # BatchNorm's schema hides its writes. Only the functional graph shows them.
+    written = set(program.run_decompositions({}).graph_signature.buffers_to_mutate.values())
+    with program.graph.inserting_before(program.graph.output_node()):
+        for twin, node in twins.items():
+            if names[node.name] in written:
+                value = program.graph.call_function(torch.ops.aten.clone.default, (node,))
+                for new in (value, program.graph.call_function(torch.ops.aten.copy_.default, (twin, value))):
+                    new.meta = _torch_export.meta_of_new_node(new, twin.meta["val"])
+            else:
+                table(twin)[names[twin.name]] = table(node)[names[node.name]]
+    program.graph_module.recompile()

@@ -1,0 +1,86 @@
+"""The private torch names, and the differences between releases, that only export, ONNX and fx meet."""
+
+from __future__ import annotations
+
+import importlib
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from hopcompat import _torch
+
+# The opset that torch's ONNX exporter translates to. Lower ones are converted from it.
+ONNX_BASE_OPSET = 18
+# The entries of a module's `__dict__` that decide its `state_dict`
+MEMBER_TABLES = (*_torch.MODULE_TABLES, "_non_persistent_buffers_set")
+
+
+def intercept_calls(module: torch.nn.Module, around: Callable[[Callable[[], Any]], Any]) -> None:
+    """Hand each outermost call of the module, hooks included, to `around` as a function without arguments."""
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        del vars(module)["_call_impl"]
+        try:
+            return around(lambda: module._call_impl(*args, **kwargs))
+        finally:
+            vars(module)["_call_impl"] = call  # 2.9 refuses a model that loses an attribute.
+
+    vars(module).update(_call_impl=call, _compiled_call_impl=None)
+
+
+def meta_of_new_node(node: torch.fx.Node, value: torch.Tensor) -> dict[str, Any]:
+    """What export's verifier and serializer ask of every call."""
+    return {"val": value, "nn_module_stack": {}, "torch_fn": (node.name, str(node.target))}
+
+
+def drop_assignment_hook() -> None:
+    """Remove the hook with which the export under way follows assignments to the root module's buffers.
+
+    On 2.9 to 2.16 it copies them one after the other, so that a swap goes wrong, and it raises inside a loop's body.
+    """
+    hooks = getattr(torch.nn.modules.module, "_global_buffer_registration_hooks", {})
+    for key, hook in list(hooks.items()):
+        if getattr(hook, "__name__", "") == "_map_assigned_buffer_to_proxy":
+            del hooks[key]
+
+
+def is_assertion(target: Any) -> bool:
+    return getattr(target, "overloadpacket", None) is torch.ops.aten._assert_async
+
+
+def onnx_translates(operator: str) -> bool:
+    """Whether torch's ONNX exporter knows the higher-order operator of that name. 2.9 lacks `while_loop`."""
+    path = "torch.onnx._internal.exporter._torchlib.ops.hop"
+    try:
+        return hasattr(importlib.import_module(path), f"higher_order_{operator}")
+    except ImportError:
+        raise _torch.missing(path) from None
+
+
+def is_norm(module: torch.nn.Module) -> bool:
+    """Whether it is a BatchNorm or an InstanceNorm, of any dimension or subclass."""
+    return isinstance(module, torch.nn.modules.batchnorm._NormBase)
+
+
+def own_attributes(module: torch.nn.Module) -> dict[str, Any]:
+    """A copy of the module's `__dict__`, with tables of members and hooks that can change without it."""
+    tables = vars(torch.nn.Module())
+    return {
+        name: value.copy() if name in tables and isinstance(value, (dict, set)) else value
+        for name, value in vars(module).items()
+        if name not in ("forward", "_compiled_call_impl")
+    }
+
+
+def drop_output_hooks(module: torch.nn.Module) -> None:
+    module._forward_hooks.clear()
+
+
+def children_of(module: torch.nn.Module) -> dict[str, Any]:
+    return module._modules
+
+
+def has_hooks(module: torch.nn.Module) -> bool:
+    tables = (*_torch.FORWARD_HOOKS, "_backward_hooks", "_backward_pre_hooks")
+    return any(vars(module).get(table) for table in tables)
