@@ -47,15 +47,14 @@ def device_for(target: str) -> torch.device:
     return torch.device("cpu")
 
 
-def run(target: str, training: data.Digits, held_out: data.Digits, steps: int, seed: int) -> Run:
-    """Trains on `target`, or with the Python loop on the CPU if that is "python"."""
-    device = device_for(target)
+def run(target: str, device: torch.device, training: data.Digits, held_out: data.Digits, seed: int) -> Run:
+    """Trains on `target`, or with the Python loop if that is "python"."""
     torch.manual_seed(seed)
     net = TiedNet(rolled=target != "python").to(device)
     # On XLA tensors the loop is lowered as it is.
     compiled = target in ("compile", "cuda")
     forward: Callable[[Tensor], Tensor] = torch.compile(net, fullgraph=True, dynamic=False) if compiled else net
-    losses = with_progress(train(net, training, steps, seed, forward), steps, target)
+    losses = with_progress(train(net, training, STEPS, seed, forward), STEPS, target)
 
     net.eval()
     images, labels = held_out.batched()
@@ -101,7 +100,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         parser.error(str(error))
 
     print(f"MNIST (LeCun, Cortes and Burges): {len(training.labels):,} digits to train on")
-    reference, ours = (run(target, training, held_out, STEPS, options.seed) for target in ("python", options.target))
+    # Autograd counts the devices at its first backward, so torch_xla must be loaded before the reference trains.
+    device = device_for(options.target)
+    reference = run("python", torch.device("cpu"), training, held_out, options.seed)
+    ours = run(options.target, device, training, held_out, options.seed)
     return judge(options.target, ours, reference)
 
 
