@@ -14,15 +14,10 @@ pytestmark = pytest.mark.usefixtures("float64")
 MODES = [(target, target != "export") for target in TARGETS]
 
 
-def run_stage(self, x):
-    """The first block changes the shape. The others are alike."""
-    first, *alike = self.stage
-    return self.ops.scan_layers(alike, first(x))
-
-
 def check_stage(stage, channels, target, grad):
-    model = Fn(run_stage, stage=stage).train()
-    x = torch.randn(2, channels, 8, 8).relu().requires_grad_(grad)
+    """A stage's first block changes the shape, and the others are alike."""
+    model = Fn(lambda self, x: self.ops.scan_layers(self.blocks, x), blocks=stage[1:]).train()
+    x = torch.randn(2, channels, 6, 6).relu().requires_grad_(grad)
     lowerings = compare(model, (x,), target, grad=grad)
 
     norms = sum(isinstance(module, nn.BatchNorm2d) for module in stage[1].modules())
@@ -35,9 +30,9 @@ def check_stage(stage, channels, target, grad):
 
 @pytest.mark.parametrize(("target", "grad"), MODES)
 def test_torchvision_stage(target, grad):
-    check_stage(torchvision.models.resnet34().layer2, 64, target, grad)
+    check_stage(torchvision.models.resnet34().layer2, 128, target, grad)
 
 
 @pytest.mark.parametrize(("target", "grad"), MODES)
 def test_pretrained_timm_stage(target, grad):
-    check_stage(timm.create_model("resnet50.a1_in1k", pretrained=True).layer2, 256, target, grad)
+    check_stage(timm.create_model("resnet50.a1_in1k", pretrained=True).layer2, 512, target, grad)
