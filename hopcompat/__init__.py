@@ -1,6 +1,7 @@
 """Rolled loops and branches for stateful PyTorch modules."""
 
 from hopcompat import fx, onnx
+from hopcompat._compile import compile
 from hopcompat._errors import (
     ArgumentError,
     CarryError,
@@ -31,6 +32,7 @@ __all__ = [
     "StepLimitError",
     "TraceError",
     "check",
+    "compile",
     "cond",
     "explain",
     "export",

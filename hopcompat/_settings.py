@@ -9,11 +9,15 @@ from typing import Any
 
 import torch
 
+from hopcompat import _torch
+
 
 class _Settings(threading.local):
     def __init__(self) -> None:
         self.lowered: bool | None = None  # False forbids what would otherwise be lowered for its `checkpoints`
         self.most_trips: int | None = None
+        self.follows_assignments = False
+        self.tuned = False
         self.diversion: Callable[..., Any] | None = None
         self.observers: tuple[Callable[[Any], None], ...] = ()
 
@@ -54,6 +58,27 @@ def cut_short(trips: int) -> contextlib.AbstractContextManager[None]:
 
 def most_trips() -> int | None:
     return _settings.most_trips
+
+
+def following_assignments() -> contextlib.AbstractContextManager[None]:
+    """`hopcompat.export` turns assignments to buffers into writes itself, once nothing can read the old value."""
+    return _set("follows_assignments", True)
+
+
+def loses_assignments() -> bool:
+    """Whether torch's own export is tracing, which keeps a write to a buffer but loses an assignment."""
+    if torch.compiler.is_dynamo_compiling():
+        return torch.compiler.is_exporting()
+    return _torch.is_exporting() and not _settings.follows_assignments
+
+
+def tuning() -> contextlib.AbstractContextManager[None]:
+    """What is lowered goes to Inductor with `hopcompat.compile`'s options, and should be shaped for that."""
+    return _set("tuned", True)
+
+
+def is_tuned() -> bool:
+    return _settings.tuned
 
 
 def diverting(diversion: Callable[..., Any]) -> contextlib.AbstractContextManager[None]:

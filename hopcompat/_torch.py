@@ -24,6 +24,7 @@ _PRIVATE: dict[str, tuple[str, ...]] = {
     "cond_op": ("torch._higher_order_ops.cond:cond_op",),
     "OpOverload": ("torch._ops:OpOverload",),
     "decomposition_table": ("torch._decomp:decomposition_table",),
+    "copy_all": ("torch:_foreach_copy_",),
     "assert_async": ("torch:_assert_async",),
     # Tracing
     "FakeTensor": ("torch._subclasses.fake_tensor:FakeTensor",),
@@ -50,6 +51,13 @@ _PRIVATE: dict[str, tuple[str, ...]] = {
     "comptime": ("torch._dynamo.comptime:comptime",),
     "dynamo_variables": ("torch._dynamo.variables",),
     "is_side_effect_safe": ("torch._dynamo.variables.base:is_side_effect_safe",),
+    # Inductor
+    "compile_fx": ("torch._inductor.compile_fx:compile_fx",),
+    "mode_options": ("torch._inductor:list_mode_options",),
+    "compile_fx_inner": ("torch._inductor.compile_fx:compile_fx_inner",),
+    "CustomGraphPass": ("torch._inductor.custom_graph_pass:CustomGraphPass",),
+    "hash_of_files": ("torch._inductor.custom_graph_pass:get_hash_for_files",),
+    "lookup_backend": ("torch._dynamo:lookup_backend",),
     # Calls that no mode sees, which are redirected while a body is traced
     "SingleLevelFunction": ("torch.autograd.function:_SingleLevelFunction",),
     "FunctionBase": ("torch._C:_FunctionBase",),

@@ -167,7 +167,7 @@ def spectral_norm_parametrization():
     return through(nn.utils.parametrizations.spectral_norm(nn.Linear(3, 3)))
 
 
-@state()
+@state(float32=True)  # CUDA's kernel takes its root in single precision
 def weight_norm():
     return through(nn.utils.parametrizations.weight_norm(nn.Linear(3, 3)))
 

@@ -26,7 +26,8 @@ def state_cases():
             for shift, (target, grad) in enumerate(MODES):
                 wanted = target in ("eager", "lowered") or (row + shift) % len(OPERATORS) == column
                 if target in SLOW:
-                    wanted = kind == "batch_norm_1d" and (grad or operator in ("while_loop", "scan"))
+                    chosen = ("while_loop", "scan", "cond", "scan_layers") if grad else ("while_loop", "scan")
+                    wanted = kind == "batch_norm_1d" and operator in (chosen[:2] if target == "tuned" else chosen)
                 yield sampled(kind, operator, target, grad, wanted=wanted or (row == 0 and target not in SLOW))
 
 

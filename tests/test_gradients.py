@@ -207,6 +207,8 @@ def test_what_breaks_the_python_loop_s_backward_breaks_ours_and_no_sooner():
 
 @pytest.mark.filterwarnings("ignore:.*weight_norm.* is deprecated")
 def test_hook_based_weight_norm_trains_for_several_steps():
+    torch.set_default_dtype(torch.float32)
+
     def build():
         torch.manual_seed(0)
         return Fn(

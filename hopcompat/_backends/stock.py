@@ -12,7 +12,8 @@ from torch import Tensor
 from torch.fx import Graph
 from torch.fx.node import map_aggregate
 
-from hopcompat import _torch
+from hopcompat import _settings, _torch
+from hopcompat._backends.tuning import stored, tuned
 from hopcompat._ir.evaluate import evaluate
 from hopcompat._ir.records import Branch, Loop, Record, Size, Spec, all_nodes, result_specs
 from hopcompat._ir.unroll import run_unrolled, unrolls
@@ -53,8 +54,14 @@ def _scan_survives_grad(sizes: Symbols, record: Record, operands: Sequence[Tenso
 def _run(context: _Context, record: Record, operands: Sequence[Tensor]) -> list[Tensor]:
     if isinstance(record, Branch):
         return _branch(context, record.graphs, operands[0], _unaliased(operands[1:]))
+    if _settings.is_tuned():
+        record, operands = tuned(record, operands, partial(_run, context))
     if unrolls(record, operands):
-        return run_unrolled(record, operands, partial(_run, context))
+        return run_unrolled(record, operands, partial(_loop, context))
+    return _loop(context, record, operands)
+
+
+def _loop(context: _Context, record: Loop, operands: Sequence[Tensor]) -> list[Tensor]:
     carry = [_fresh(tensor) for tensor in operands[: record.carries]]
     rest = _unaliased(operands[record.carries :])
     if record.xs:
@@ -122,10 +129,20 @@ def _function(graph: Graph, outer: _Context) -> Callable[..., tuple[Tensor, ...]
     def function(*args: Any) -> tuple[Tensor, ...]:
         split = len(args) - len(outer.sizes)
         context = outer._replace(sizes=dict(zip(outer.sizes, args[split:])))
-        results = evaluate(graph, args[:split], partial(_run, context), constant=partial(_resolve, context.sizes))
+        results = evaluate(
+            graph, args[:split], partial(_run, context), apply=_apply, constant=partial(_resolve, context.sizes)
+        )
         return tuple(_fresh(result) for result in results)
 
     return function
+
+
+def _apply(node: Node, target: Any, args: Any, kwargs: Any) -> Any:
+    result = target(*args, **kwargs)
+    if target is torch.ops.aten.bitwise_xor.Tensor and result.dim() == 0 and not _torch.is_exporting():
+        # Inductor inlines pointwise calls as a tree, which is exponential in the rounds of the random hash.
+        return stored(result)
+    return result
 
 
 def _first(go: Tensor, *_: Any) -> Tensor:

@@ -44,6 +44,8 @@ class Calls(TorchFunctionMode):
         }
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if self._session.recorder.paused:
+            return func(*args, **(kwargs or {}))
         originals: dict[int, Tensor] = {}
 
         def lift(tensor: Tensor) -> Tensor:

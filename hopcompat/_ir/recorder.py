@@ -43,7 +43,7 @@ class Recorder(FakeTensorMode):
         self.graph = Graph()
         self._hoist = hoist
         self._nodes: dict[int, tuple[Tensor, Node]] = {}
-        self._paused = False
+        self.paused = False  # while a fake kernel runs, whose own calls are no part of the graph
 
     @property
     def avoid_device_init(self) -> bool:
@@ -82,16 +82,16 @@ class Recorder(FakeTensorMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if self._paused:
+        if self.paused:
             return super().__torch_dispatch__(func, types, args, kwargs)
         if torch.Tag.data_dependent_output in func.tags and getattr(args[0], "constant", None) is None:
             # Under export the shape environment would answer with a symbol that the graph could not compute.
             raise DataDependentOutputException(func)
-        self._paused = True
+        self.paused = True
         try:
             result = super().__torch_dispatch__(func, types, args, kwargs)
         finally:
-            self._paused = False
+            self.paused = False
         if any(isinstance(item, Tensor) for item in (result if isinstance(result, (tuple, list)) else [result])):
             self._bind_results(result, self._record(func, args, kwargs, result))
         return result
@@ -133,10 +133,10 @@ class Recorder(FakeTensorMode):
 
     def _fresh(self, spec: Spec, strides: Sequence[Any] | None = None) -> Tensor:
         like: Any = {"dtype": spec.dtype, "device": spec.device}
-        paused, self._paused = self._paused, True
+        paused, self.paused = self.paused, True
         try:
             if strides is None:
                 return FakeTensorMode.dispatch(self, aten.empty.memory_format, (), (list(spec.shape),), like)
             return FakeTensorMode.dispatch(self, aten.empty_strided.default, (), (list(spec.shape), strides), like)
         finally:
-            self._paused = paused
+            self.paused = paused

@@ -111,7 +111,9 @@ def call_in_trace(record: Record, operands: Sequence[Tensor]) -> list[Tensor]:
 class _Lifting(TorchFunctionMode):
     def __init__(self, tracer: Tracer) -> None:
         super().__init__()
-        self._lift = tracer.lift
+        self._lift, self._recorder = tracer.lift, tracer.recorder
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if self._recorder.paused:
+            return func(*args, **(kwargs or {}))
         return func(*map_tensors(self._lift, args), **map_tensors(self._lift, kwargs or {}))

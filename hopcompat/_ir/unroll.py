@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
 from hopcompat._ir.evaluate import evaluate
-from hopcompat._ir.records import Loop, Run, inputs, spec
+from hopcompat._ir.records import Loop, inputs, spec
 from hopcompat._ir.tracer import call_in_trace, trace_pure
 
 
@@ -19,7 +19,9 @@ def unrolls(loop: Loop, operands: Sequence[Tensor]) -> bool:
     return loop.unroll > 1 and isinstance(length, int) and length > 1
 
 
-def run_unrolled(loop: Loop, operands: Sequence[Tensor], run: Run) -> list[Tensor]:
+def run_unrolled(
+    loop: Loop, operands: Sequence[Tensor], run: Callable[[Loop, Sequence[Tensor]], list[Tensor]]
+) -> list[Tensor]:
     """One loop of `loop.unroll` steps a trip, and a plain one for the steps that are left."""
     n, end = loop.carries, loop.carries + loop.xs
     xs, constants = operands[n:end], operands[end:]

@@ -17,6 +17,7 @@ from torch.fx import GraphModule, Interpreter, Node
 from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 from torch.fx.node import map_arg
 
+from hopcompat import _settings
 from hopcompat._call import Call, Function
 from hopcompat._capture import rebinding
 from hopcompat._capture.trace import capture
@@ -34,55 +35,72 @@ def lower(call: Call) -> tuple[Tensors, Any]:
 
     def inner() -> Tensors:
         places: list[Any] = []
+        tracked = _tracked(list(call.carry))
+        # Dynamo inlines a custom Function if no input requires grad, and state may come to require it on a later trip.
+        again = torch.is_grad_enabled() and call.index is None
         while True:
             held = rebinding.held(places)
-            carry = [*call.carry, *held]
+            carry, tracked = [*call.carry, *held], tracked + _tracked(held)[len(tracked) - count :]
             functions = [rebinding.carrying(function, places, count) for function in call.functions]
-            tokens, result, found = _run_all(functions, carry, list(call.xs))
-            if not found:
+            tokens, result, after, found = _run_all(functions, carry, tracked, list(call.xs))
+            if found:
+                places = places + found
+            elif call.index is None and (again or after[: len(carry)] != tracked):
+                tracked, again = after[: len(carry)], False
+            else:
                 break
-            places = places + found
         ys, layout = split(result)
         effects.post(mailbox, (layout, places))
         names = [*call.carry_names, *[places[0].name] * len(held)] if places else list(call.carry_names)
         layers = [list(column) for column in call.layers]
         options = (call.checkpoints, names, list(call.xs_names), len(held), call.unroll)
-        return finish(tokens, ys, call.label, carry, list(call.xs), layers, call.index, *options)
+        return finish(tokens, ys, after, call.label, carry, list(call.xs), layers, call.index, *options)
 
     values = list(dynamo_bypassing_wrapper(_lower_graph, inner))[1:]
     effects.adopt()
     layout, places = mailbox[0]
     end = count + len(rebinding.held(places))
-    rebinding.assign(places, values[count:end], torch.compiler.is_exporting())
+    rebinding.assign(places, values[count:end], _settings.loses_assignments())
     return values[:count], join(layout, values[end:])
 
 
-def _run_all(functions: list[Function], carry: Tensors, xs: Tensors) -> tuple[Tensors, Any, list[Any]]:
-    """One token for each function, and the first one's result. It stops at one that assigns, and gives the places."""
+def _tracked(tensors: Tensors) -> list[bool]:
+    return [torch.is_grad_enabled() and tensor.requires_grad for tensor in tensors]
+
+
+def _run_all(
+    functions: list[Function], carry: Tensors, tracked: list[bool], xs: Tensors
+) -> tuple[Tensors, Any, list[bool], list[Any]]:
+    """A token for each function, the first one's result, and which carries and results require grad.
+
+    It stops at a function that assigns something, and gives the places last.
+    """
     tokens: Tensors = []
-    first = None
+    first, after = None, tracked
     for number, function in enumerate(functions):
-        token, *given = enter(carry, xs)
+        token, *given = enter(carry, xs, tracked + _tracked(xs))
         effects.watch()
         new, result = function(given[: len(carry)], given[len(carry) :])
         found = effects.undo()
         if found:
-            return tokens, None, found
+            return tokens, None, after, found
         first = first if number else result
-        result = conform(first, result, ("branch 0", f"branch {number}")) if number else result
-        tokens.append(leave(token, list(new), split(result)[0]))
-    return tokens, first, []
+        ys = split(conform(first, result, ("branch 0", f"branch {number}")) if number else result)[0]
+        after = [a or b for a, b in zip(_tracked([*new, *ys]), after + [False] * len(ys))]
+        tokens.append(leave(token, list(new), ys))
+    return tokens, first, after, []
 
 
-def _example(like: Tensor, shape: Any) -> Tensor:
-    """Any float may come to require grad on a later trip, and Dynamo inlines a custom Function if none does."""
-    differentiable = torch.is_grad_enabled() and (like.is_floating_point() or like.is_complex())
-    return torch.empty(shape, dtype=like.dtype, device=like.device, requires_grad=differentiable).clone()
+def _examples(likes: Tensors, shapes: list[Any], tracked: list[bool]) -> Tensors:
+    """A token, then tensors for Dynamo to trace with. They are no leaves, so a body may write to them."""
+    triples = zip(likes, shapes, tracked)
+    fresh = [torch.empty(shape, dtype=t.dtype, device=t.device, requires_grad=flag) for t, shape, flag in triples]
+    return [torch.empty(()), *(tensor.clone() for tensor in fresh)]
 
 
 @torch.compiler.allow_in_graph
-def enter(carry: Tensors, xs: Tensors) -> Tensors:
-    return [torch.empty(()), *(_example(c, c.shape) for c in carry), *(_example(x, x.shape[1:]) for x in xs)]
+def enter(carry: Tensors, xs: Tensors, tracked: list[bool]) -> Tensors:
+    return _examples([*carry, *xs], [c.shape for c in carry] + [x.shape[1:] for x in xs], tracked)
 
 
 @torch.compiler.allow_in_graph
@@ -91,10 +109,10 @@ def leave(token: Tensor, carry: Tensors, results: Tensors) -> Tensor:
 
 
 @torch.compiler.allow_in_graph
-def finish(tokens: Tensors, ys: Tensors, label: str, carry: Tensors, xs: Tensors, *options: Any) -> Tensors:
-    """Its arguments from `label` on are the fields of a `Call`. The wrapper needs at least one result."""
+def finish(tokens: Tensors, ys: Tensors, tracked: list[bool], label: str, carry: Tensors, xs: Tensors, *_: Any) -> Any:
+    """Its arguments from `label` on are the fields of a `Call`."""
     length = xs[0].shape[:1] if xs else ()
-    return [torch.empty(()), *(_example(c, c.shape) for c in carry), *(_example(y, (*length, *y.shape)) for y in ys)]
+    return _examples([*carry, *ys], [c.shape for c in carry] + [(*length, *y.shape) for y in ys], tracked)
 
 
 def _lower_graph(module: GraphModule) -> Callable[..., Any]:
@@ -102,7 +120,7 @@ def _lower_graph(module: GraphModule) -> Callable[..., Any]:
         nodes = list(module.graph.nodes)
         inputs = dict(zip([node for node in nodes if node.op == "placeholder"], args, strict=True))
         last: Any = next(node for node in nodes if node.target is finish)
-        tokens, _, label, *fields = last.args
+        tokens, _, _, label, *fields = last.args
         outside = _Pieces(module, inputs)
         # Dynamo passes a float that may change, such as a momentum, as a symbol. A body takes its present value.
         floats = {node: float(outside.value(node)) for node in nodes if _is_python_float(node)}

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hopcompat import _torch
+from hopcompat import _settings, _torch
 from hopcompat._call import Call
 from hopcompat._capture import rebinding
 from hopcompat._capture.closure import MISSING, Change, Closure, Slot
@@ -46,7 +46,7 @@ def lower(call: Call) -> tuple[list[Tensor], Any]:
             break
         slots += _carriable(outcome)
     carry, result = execute(extended, outcome)
-    rebinding.assign(slots, carry[count:], _torch.is_exporting())
+    rebinding.assign(slots, carry[count:], _settings.loses_assignments())
     return carry[:count], result
 
 

@@ -15,7 +15,6 @@ from hopcompat._operators import likeness
 from hopcompat._operators.likeness import Path
 from hopcompat._operators.routing import device_of, lower, lowers, operate
 from hopcompat._operators.values import Carry
-from hopcompat._results import same_type
 from hopcompat._torch import pytree
 
 
@@ -63,7 +62,10 @@ def _scan_layers(layers: Any, x: Any, args: tuple[Any, ...], kwargs: dict[str, A
         for position, path in enumerate(paths):
             before, after = table[position][0], _at(layers[0], path)
             if after is not before:
-                if not same_type(before, after) or any([before is other for other in table[position][1:]]):
+                if not isinstance(after, Tensor):
+                    continue  # The lowering reports it.
+                # The hook-based `spectral_norm` leaves its last weight behind when the layer is moved or cast.
+                if before.shape != after.shape or any([before is other for other in table[position][1:]]):
                     fail(
                         StateError,
                         f"The layer assigns `layer{likeness.show(path)}`, which layers share or whose type changes.\n"
@@ -79,7 +81,7 @@ def _scan_layers(layers: Any, x: Any, args: tuple[Any, ...], kwargs: dict[str, A
     for position, stacked in assigned.items():
         path = paths[position]
         for layer, old, value in zip(layers, table[position], stacked.unbind()):
-            if torch.compiler.is_exporting() and _is_buffer(layer, path):
+            if _settings.loses_assignments() and _is_buffer(layer, path):
                 # An exported program keeps a write to a buffer, but loses an assignment.
                 old.copy_(value.detach())
             else:

@@ -12,10 +12,11 @@ from hopcompat import _settings, _torch
 from hopcompat._call import Call
 from hopcompat._errors import WRITES_XS, ArgumentError, StateError, describe, fail
 from hopcompat._operators import values
+from hopcompat._operators.outputs import Outputs
 from hopcompat._operators.routing import device_of, lower, lowers, operate
 from hopcompat._operators.values import Carry
 from hopcompat._operators.while_loop import repeat
-from hopcompat._results import conform, join, leaf_names, same_type, split
+from hopcompat._results import join, leaf_names, split
 from hopcompat._torch import pytree
 
 
@@ -189,25 +190,19 @@ def _steps(
 def _python_steps(
     function: Any, carry: Carry, sequence: _Sequence, rows: list[Tensor], device: torch.device
 ) -> tuple[Any, Any]:
-    (state,) = carry.pack([tensor.clone() for tensor in carry.tensors])
+    parts = carry.pack([tensor.clone() for tensor in carry.tensors])
     versions = [_torch.version(row) for row in rows]
-    ys: list[Any] = []
-    for x in zip(*[row.unbind() for row in rows]):
-        state, y = _pair(function(state, sequence.pack(x)))
-        (state,) = carry.check((state,))
-        # A copy, because a later step may write to what this one returned.
-        if isinstance(y, Tensor) and ys and same_type(ys[0], y):
-            y = y.clone()
-        elif y is not None or (ys and ys[0] is not None):
-            y = pytree.tree_map_only(Tensor, Tensor.clone, values.tensors_only(y, device, "y"))
-            y = conform(ys[0], y, ("step 0", f"step {len(ys)}")) if ys else y
-        ys.append(y)
+    outputs = Outputs(device)
+    slices = rows[0].unbind() if sequence.is_bare else [sequence.pack(x) for x in zip(*[row.unbind() for row in rows])]
+    for x in slices:
+        result = function(parts[0], x)
+        state, y = result if type(result) is tuple and len(result) == 2 else _pair(result)
+        parts = carry.check((state,))
+        outputs.append(y)
     for position, row in enumerate(rows):
         if _torch.version(row) != versions[position]:
             fail(StateError, WRITES_XS.format(sequence.names()[position]))
-    if not ys or ys[0] is None or isinstance(ys[0], Tensor):
-        return state, torch.stack(ys) if ys and ys[0] is not None else None
-    return state, join(split(ys[0])[1], [torch.stack(column) for column in zip(*[split(y)[0] for y in ys])])
+    return parts[0], outputs.stacked()
 
 
 def _pair(result: Any) -> Any:
