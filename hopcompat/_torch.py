@@ -150,15 +150,15 @@ def outer_modes_off() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def scalar_outputs_allowed() -> Iterator[None]:
-    """Let the active fake mode trace `.item()`."""
-    mode = fake_mode()
-    before = mode.allow_scalar_outputs
-    mode.allow_scalar_outputs = True
+def assignment_hook_off() -> Iterator[None]:
+    """Export watches assignments to buffers through a global hook, which fails on a tensor of another trace."""
+    hooks = torch.nn.modules.module._global_buffer_registration_hooks
+    keys = [key for key, hook in hooks.items() if getattr(hook, "__name__", "") == "_map_assigned_buffer_to_proxy"]
+    removed = {key: hooks.pop(key) for key in keys}
     try:
         yield
     finally:
-        mode.allow_scalar_outputs = before
+        hooks.update(removed)
 
 
 @contextlib.contextmanager

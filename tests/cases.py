@@ -342,6 +342,21 @@ def scan_of_a_length(m, x, xs, n):
 
 
 @body()
+def one_carry_and_nothing_else(m, x, xs, n):
+    return m.ops.fori_loop(0, 4, lambda i, h: h.sin(), x.detach()) * x
+
+
+@body(calls=count)
+def buffer_of_the_root_assigned(m, x, xs, n):
+    def step(i, h):
+        m.calls += 1
+        m.calls = m.calls + 1
+        return h + m.calls
+
+    return m.ops.fori_loop(0, 2, step, x)
+
+
+@body()
 def scan_unrolled(m, x, xs, n):
     return m.ops.scan(lambda h, row: (m.f(h + row), h), x, xs, unroll=2)
 

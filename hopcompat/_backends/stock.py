@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.fx import Graph
+from torch.fx import Graph, Node
 from torch.fx.node import map_aggregate
 
 from hopcompat import _settings, _torch
@@ -78,10 +78,10 @@ def _scan(
     if not context.use_scan:
         return _scan_as_while(context, loop, carry, xs, constants)
     step = _function(loop.step, context)
-    if carry:
+    if carry and len(result_specs(loop, carry + xs)) > 1:
         return list(_torch.scan_op(lambda *args: list(step(*args)), carry, xs, (*constants, *context.sizes.values())))
-    # The operator wants at least one carry.
-    idle = [xs[0].new_zeros((), dtype=torch.int64)]
+    # The operator wants at least one carry, and Inductor 2.13 fails on a scan that has a single result.
+    idle = [xs[0].new_zeros((), dtype=torch.float32), *carry]
     results = _torch.scan_op(lambda i, *args: [i + 1, *step(*args)], idle, xs, (*constants, *context.sizes.values()))
     return list(results[1:])
 

@@ -96,9 +96,9 @@ def _invariant(loop: Loop) -> dict[Node, None]:
     for node in loop.step.nodes:
         is_random = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
         sources = node.all_input_nodes
-        if node.op == "call_function" and node.target is not nested and not is_random and sources:
-            if all(source in found for source in sources):
-                found[node] = None
+        is_pure = node.op == "call_function" and node.target is not nested and not is_random
+        if is_pure and sources and all(source in found for source in sources):
+            found[node] = None
     return found
 
 

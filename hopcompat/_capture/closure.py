@@ -12,6 +12,7 @@ import functools
 import itertools
 import operator
 import random
+import site
 import sys
 import sysconfig
 import types
@@ -28,7 +29,7 @@ from hopcompat._errors import is_library
 
 MISSING: Any = object()
 _ATOMS = (type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device, torch.Size, range)
-_INSTALLED = tuple({sysconfig.get_path(name) for name in ("stdlib", "platstdlib", "purelib", "platlib")})
+_INSTALLED = (sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages())
 # Larger containers, such as a data set, are watched but not entered. Larger arrays are not watched.
 _MAX_ITEMS = 10_000
 
@@ -43,8 +44,13 @@ class Slot:
     is_buffer: bool = False
 
     def get(self) -> Any:
-        if isinstance(self.holder, (dict, list, collections.deque)):
-            return self.holder.get(self.key, MISSING) if isinstance(self.holder, dict) else self.holder[self.key]
+        # Subclasses and metaclasses give lookups other meanings, so they are passed by.
+        if isinstance(self.holder, dict):
+            return dict.get(self.holder, self.key, MISSING)
+        if isinstance(self.holder, type):
+            return vars(self.holder).get(self.key, MISSING)
+        if isinstance(self.holder, (list, collections.deque)):
+            return self.holder[self.key]
         try:
             return getattr(self.holder, self.key)
         except (AttributeError, ValueError):  # an empty cell raises ValueError
@@ -172,7 +178,7 @@ class Closure:
         self._undo.append(undo)
 
     def _mapping(self, held: dict[Any, Any], label: Callable[[Any], str], buffers: bool = False) -> None:
-        before = dict(held)
+        before = dict(dict.items(held))
         for key, value in before.items() if len(before) <= _MAX_ITEMS else ():
             if not isinstance(value, _ATOMS):
                 self._enter(value, label(key))
@@ -180,8 +186,8 @@ class Closure:
         def undo() -> list[Change]:
             changes = [
                 Change(label(key), old, new, Slot(label(key), held, key, buffers))
-                for key in {**before, **held}
-                if not _same(old := before.get(key, MISSING), new := held.get(key, MISSING))
+                for key in {**before, **dict(dict.items(held))}
+                if not _same(old := before.get(key, MISSING), new := dict.get(held, key, MISSING))
             ]
             for change in changes:
                 change.slot.set(change.before)  # type: ignore[union-attr]

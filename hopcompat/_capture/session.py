@@ -70,6 +70,7 @@ class Session(Tracer):
             self._functional,
             torch.autograd.set_multithreading_enabled(False),
             _autocast_cache_off(),
+            _torch.assignment_hook_off(),
             *self._interceptors(self),
         ]
 

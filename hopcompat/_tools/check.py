@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -10,8 +11,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
-from hopcompat import _settings
-from hopcompat._errors import ArgumentError, describe, fail
+from hopcompat import _requirements, _settings
+from hopcompat._errors import ArgumentError, SetupError, describe, fail
 from hopcompat._tools import table
 
 if TYPE_CHECKING:
@@ -112,6 +113,10 @@ def check(
     def outcome(target: str) -> Outcome:
         return run(module, args, kwargs or {}, target, grad)
 
+    if "xla" in targets and not absence("xla"):
+        # Autograd counts the devices at its first backward, which may be the reference's.
+        with contextlib.suppress(SetupError):
+            _requirements.torch_xla().device()
     expected = outcome(REFERENCE)
 
     def row(target: str) -> Row:

@@ -1,0 +1,125 @@
+"""Measures one contender on one workload, in a process of its own, on one core. Reads and prints JSON."""
+
+from __future__ import annotations
+
+import ctypes
+import json
+import os
+import re
+import sys
+import time
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils import _pytree as pytree
+
+import hopcompat as hc
+from benchmarks.workloads import WORKLOADS
+
+
+def contender(name: str, model: Any, device: str) -> Callable[[Any], Any]:
+    if name == "stock" and device == "xla":
+        from torch_xla.experimental.scan import scan
+
+        return partial(model.stock, scan)
+    if name == "stock":
+        from torch._higher_order_ops.scan import scan
+
+        return torch.compile(partial(model.stock, scan), fullgraph=True)
+    if name in ("python", "eager"):
+        return model.python if name == "python" else model.rolled
+    if name == "unrolled":
+        return torch.compile(model.python)
+    return {"torch.compile": torch.compile, "hopcompat.compile": hc.compile}[name](model.rolled, fullgraph=True)
+
+
+def prepare(name: str, model: Any, device: str, train: bool) -> Callable[[], tuple[Any, Any]]:
+    if name == "jax":
+        from benchmarks import with_jax
+
+        return with_jax.prepare(model, train)
+    wait = torch.cuda.synchronize if device == "cuda" else lambda: None
+    if device == "xla":
+        import torch_xla
+
+        wait = partial(torch_xla.sync, wait=True)
+    function = contender(name, model.to(device), device)
+    parameters = list(model.parameters())
+    wait()
+
+    def call() -> tuple[Any, Any]:
+        with torch.set_grad_enabled(train):
+            output = function(model.data)
+            gradients = torch.autograd.grad(output.square().mean(), parameters) if train else []
+        wait()
+        return output.detach(), gradients
+
+    return call
+
+
+def peak_bytes(call: Callable[[], Any], on_gpu: bool) -> float:
+    """How far one call raises the memory in use: the resident set on the host, torch's allocations on a GPU."""
+    if on_gpu:
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        call()
+        return torch.cuda.max_memory_allocated() - before
+
+    def status(field: str) -> int:
+        return 1024 * int(re.findall(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[0])
+
+    try:
+        libc = ctypes.CDLL("libc.so.6")
+        libc.mallopt(-3, 4096)  # From here on, what is freed goes back to the system at once.
+        libc.malloc_trim(0)
+        Path("/proc/self/clear_refs").write_text("5")
+        before = status("VmRSS")
+        call()
+        return status("VmHWM") - before
+    except (OSError, IndexError):
+        return float("nan")
+
+
+def numbers(value: Any) -> np.ndarray:
+    return np.asarray(value.cpu() if isinstance(value, torch.Tensor) else value, dtype=np.float64).ravel()
+
+
+def main(job: dict[str, Any]) -> dict[str, Any]:
+    os.sched_setaffinity(0, {job["core"]})
+    torch.set_num_threads(1)
+    torch.manual_seed(0)
+    model = WORKLOADS[job["workload"]](**job["sizes"])
+    call = prepare(job["contender"], model, job["device"], job["train"])
+    start = time.perf_counter()
+    output, gradients = call()
+    first = time.perf_counter() - start
+    if job["contender"] == "jax":
+        import jax
+
+        gradients = jax.tree.leaves(gradients)
+    sample = numbers(output)
+    norm = float(np.sqrt(sum(np.square(numbers(leaf)).sum() for leaf in pytree.tree_leaves(gradients))))
+    del output, gradients
+    times, end = [], time.perf_counter() + job["seconds"]
+    while len(times) < 3 or time.perf_counter() < end:
+        start = time.perf_counter()
+        call()
+        times.append(time.perf_counter() - start)
+    is_jax_on_gpu = job["contender"] == "jax" and job["device"] == "cuda"
+    return {
+        "first": first,
+        "call": min(times),
+        "step": min(times) / model.steps,
+        "memory": float("nan") if is_jax_on_gpu else peak_bytes(call, job["device"] == "cuda"),
+        "sample": sample[:: max(1, len(sample) // 499)].tolist(),
+        "gradient": norm,
+        "torch": torch.__version__,
+    }
+
+
+if __name__ == "__main__":
+    print(json.dumps(main(json.loads(sys.argv[1]))))
