@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.fx import Node
 from torch.overrides import TorchFunctionMode
 
-from hopcompat import _torch, _torch_export
+from hopcompat import _settings, _torch, _torch_export
 from hopcompat._call import Call
 from hopcompat._errors import ArgumentError, StateError, describe, fail
 from hopcompat._results import same_type
@@ -56,7 +56,7 @@ def export(
         snapshot.restore()
     _own_tensors(program)
     _separate_names(program)
-    return program
+    return functional(program) if _has_write_in_dead_code(program) else program
 
 
 # Layers that read a tensor's value in Python
@@ -115,7 +115,7 @@ def _traced_call(module: nn.Module, identities: dict[str, int], call: Callable[[
     traced = {identities[name]: tensor for name, tensor in _tensors(module).items()}
     snapshot = Closure([module])
     try:
-        with Indexing(), _Writes(traced):
+        with _settings.following_assignments(), Indexing(), _Writes(traced):
             output = call()
     finally:
         changes = [change for change in snapshot.restore() if not _is_recomputed(change)]
@@ -175,17 +175,38 @@ def _problem(change: Change) -> str | None:
 # The finished program
 
 
+def functional(program: ExportedProgram, decompositions: dict[Any, Any] | None = None) -> ExportedProgram:
+    """The program with its writes in its signature, and with nothing decomposed that need not be."""
+    operator = torch.ops.aten.instance_norm.default
+    decompose = torch.export.default_decompositions()[operator]
+
+    def instance_norm(*args: Any, **kwargs: Any) -> Any:
+        # Its schema hides its writes. Left whole, it keeps them out of the signature (2.9 to 2.16).
+        has_statistics = _torch.bound_arguments(operator, args, kwargs)["running_mean"] is not None
+        return decompose(*args, **kwargs) if has_statistics else NotImplemented
+
+    return program.run_decompositions({operator: instance_norm, **(decompositions or {})})
+
+
+def _has_write_in_dead_code(program: ExportedProgram) -> bool:
+    """Whether dead-code elimination would drop a call whose result is unused, but which may write state."""
+    live: set[Node] = set()
+    for node in reversed(program.graph.nodes):
+        if node in live or node.is_impure():
+            live.update(node.all_input_nodes)
+        elif _torch_export.hides_writes(node):
+            return True
+    return False
+
+
 def _own_tensors(program: ExportedProgram) -> None:
     """torch hands the program the model's own tensors, so running one would change the other."""
-    tables = program.state_dict, program.constants
     # One memo keeps tied tensors tied, and views on one memory. `deepcopy` refuses a tensor that is not a leaf.
     memo: dict[int, Any] = {}
-    copies: dict[int, Tensor] = {}
-    for table, name, tensor in [(table, *item) for table in tables for item in table.items()]:
-        if isinstance(tensor, Tensor):
-            if id(tensor) not in copies:
-                copies[id(tensor)] = copy.deepcopy(tensor if tensor.is_leaf else tensor.detach(), memo)
-            table[name] = copies[id(tensor)]
+    for table in (program.state_dict, program.constants):
+        for name, tensor in list(table.items()):
+            if isinstance(tensor, Tensor):
+                table[name] = copy.deepcopy(tensor if tensor.is_leaf else tensor.detach(), memo)
 
 
 def _separate_names(program: ExportedProgram) -> None:
@@ -212,7 +233,7 @@ def _separate_names(program: ExportedProgram) -> None:
             twin.meta["val"] = node.meta["val"].clone()
     program.graph_module.recompile()
     # BatchNorm's schema hides its writes. Only the functional graph shows them.
-    written = set(program.run_decompositions({}).graph_signature.buffers_to_mutate.values())
+    written = set(functional(program).graph_signature.buffers_to_mutate.values())
     with program.graph.inserting_before(program.graph.output_node()):
         for twin, node in twins.items():
             if names[node.name] in written:

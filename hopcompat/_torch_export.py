@@ -45,17 +45,41 @@ def drop_assignment_hook() -> None:
             del hooks[key]
 
 
+def hides_writes(node: torch.fx.Node) -> bool:
+    """Whether an exported call may write although fx takes it for pure: a norm, or a `no_grad` or `autocast` block."""
+    flags = {torch.ops.aten.batch_norm.default: "training", torch.ops.aten.instance_norm.default: "use_input_stats"}
+    if node.target in flags:
+        arguments = _torch.bound_arguments(node.target, node.args, dict(node.kwargs))
+        return arguments["running_mean"] is not None and bool(arguments[flags[node.target]])
+    return getattr(node.target, "__name__", "") in ("wrap_with_set_grad_enabled", "wrap_with_autocast")
+
+
 def is_assertion(target: Any) -> bool:
     return getattr(target, "overloadpacket", None) is torch.ops.aten._assert_async
 
 
-def onnx_translates(operator: str) -> bool:
-    """Whether torch's ONNX exporter knows the higher-order operator of that name. 2.9 lacks `while_loop`."""
+def onnx_translation(operator: str) -> Callable[..., Any] | None:
+    """How torch's ONNX exporter translates the higher-order operator of that name. 2.9 lacks `while_loop`."""
     path = "torch.onnx._internal.exporter._torchlib.ops.hop"
     try:
-        return hasattr(importlib.import_module(path), f"higher_order_{operator}")
+        return getattr(importlib.import_module(path), f"higher_order_{operator}", None)
     except ImportError:
         raise _torch.missing(path) from None
+
+
+def onnx_repairs() -> dict[Any, Any]:
+    """Translations to use in the place of the exporter's own."""
+    if (translate := onnx_translation("while_loop")) is None:
+        return {}
+
+    def while_loop(test: Any, body: Any, carries: Any, others: Any) -> Any:
+        results = translate(test, body, carries, others)
+        # 2.11 to 2.16 stamp the first call of the test with ONNX's opset, not with that of its own domain. A loop
+        # that holds a branch or another loop then fails with "Opset mismatch when inlining".
+        results[0].producer().inputs[1].producer().version = None
+        return results
+
+    return {_torch.while_loop_op: while_loop}
 
 
 def is_norm(module: torch.nn.Module) -> bool:

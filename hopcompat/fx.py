@@ -90,7 +90,7 @@ def _trace(module: nn.Module, tracer: Any) -> GraphModule:
     # Tracing adds constants and operators to the root, which must not be the user's.
     root = object.__new__(type(module))
     vars(root).update(_torch_export.own_attributes(module))
-    return Traced.of(root, tracer.trace(root))
+    return Traced.of(root, tracer.trace(root), type(tracer))
 
 
 def _paths(module: nn.Module, return_nodes: Any) -> dict[str, str]:

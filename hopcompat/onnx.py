@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib
 import os
-from collections.abc import Mapping, Sequence
+import zipfile
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -72,13 +74,18 @@ def export(
         fail(ArgumentError, f"`f` must be a path, but it is a {describe(f)}.")
     if opset_version is not None and (type(opset_version) is not int or opset_version < 1):
         fail(ArgumentError, f"`opset_version` must be a positive int, but it is {opset_version!r}.")
-    program = _export.export(module, args, kwargs, dynamic_shapes=dynamic_shapes).run_decompositions({})
+    args, kwargs = _torch.pytree.tree_map_only(Tensor, lambda t: t.detach() if t.requires_grad else t, (args, kwargs))
+    with _frozen(module):
+        program = _export.export(module, args, kwargs, dynamic_shapes=dynamic_shapes)
+    program = _export.functional(program, _decompositions(opset_version))
     _check_operators(program.graph_module)
+    _name_reduced_dims(program.graph_module)
     pure = _Pure(program, _torch.pytree.tree_leaves((args, dict(kwargs or {}))), input_names, output_names)
 
     converted = torch.onnx.export(
         torch.export.export(pure.module, pure.examples, dynamic_shapes=pure.dynamic_shapes()),
         opset_version=opset_version and max(opset_version, _torch_export.ONNX_BASE_OPSET),
+        custom_translation_table=_torch_export.onnx_repairs(),
         dynamo=True,
         verbose=False,
     )
@@ -108,10 +115,43 @@ def _onnx_ir() -> Any:
         )
 
 
+@contextlib.contextmanager
+def _frozen(module: Any) -> Iterator[None]:
+    """The file has no backward. Without one to allow for, a scan is exported as torch's `scan`."""
+    trained = [p for p in module.parameters() if p.requires_grad] if isinstance(module, nn.Module) else []
+    try:
+        for parameter in trained:
+            parameter.requires_grad_(False)
+        yield
+    finally:
+        for parameter in trained:
+            parameter.requires_grad_(True)
+
+
+def _decompositions(opset_version: int | None) -> dict[Any, Any]:
+    """The forms of BatchNorm to write as arithmetic."""
+    aten = torch.ops.aten
+    # onnxscript 0.7 translates BatchNorm's train mode as eval mode, without a word.
+    operators = [aten._native_batch_norm_legit_functional.default, aten.native_batch_norm.default]
+    if opset_version is not None and opset_version < 15:
+        # onnx 1.24 cannot convert `BatchNormalization` to an opset below 15.
+        operators += [aten._native_batch_norm_legit.no_stats, aten._native_batch_norm_legit_no_training.default]
+    return {operator: _torch.decomposition_table[operator] for operator in operators}
+
+
+def _name_reduced_dims(module: GraphModule) -> None:
+    """onnxscript 0.7 raises on an `amax` or `amin` that leaves out `dim`, as observers do."""
+    for part in [part for part in module.modules() if isinstance(part, GraphModule)]:
+        for node in part.graph.nodes:
+            if node.target in (torch.ops.aten.amax.default, torch.ops.aten.amin.default) and len(node.args) == 1:
+                node.args = (*node.args, list(range(node.args[0].meta["val"].dim())))
+        part.recompile()
+
+
 def _check_operators(module: GraphModule) -> None:
     used = {node.target for part in module.modules() if isinstance(part, GraphModule) for node in part.graph.nodes}
     for operator in (_torch.while_loop_op, _torch.scan_op, _torch.cond_op):
-        if operator in used and not _torch_export.onnx_translates(operator.name()):
+        if operator in used and _torch_export.onnx_translation(operator.name()) is None:
             fail(
                 SetupError,
                 f"The model has a `{operator.name()}`, and torch {torch.__version__} is too old to translate that to "
@@ -139,10 +179,10 @@ class _Pure:
         name_of = {**{name: name for name in held.values()}, **{n.name: i for n, i in zip(arguments, self.inputs)}}
 
         results = list(zip(source.output_node().args[0], signature.output_specs))
-        returned = [node for node, spec in results if not spec.target and _is_dynamic(node)]
+        # None and Python numbers among the results have no place in the file.
+        returned = [node for node, spec in results if not spec.target and isinstance(node, Node)]
         defaults = ["output"] if len(returned) == 1 else [f"output_{i}" for i in range(len(returned))]
         self.outputs = _names(output_names, defaults, "output_names")
-        # The second name of a shared buffer is written but never read. Its first name is enough.
         written = {name_of[spec.target]: node for node, spec in results if spec.target}
         self.updates = {name: name + _NEXT for name in written}
         stateful = [node for node in held if held[node] in written]
@@ -178,11 +218,6 @@ class _Pure:
     def dynamic_shapes(self) -> tuple[dict[int, Any], ...]:
         auto = torch.export.Dim.AUTO
         return tuple({i: auto for i, size in enumerate(t.shape) if not isinstance(size, int)} for t in self._fakes)
-
-
-def _is_dynamic(result: Any) -> bool:
-    """None and Python numbers among the results have no place in the file."""
-    return isinstance(result, Node)
 
 
 def _names(chosen: Sequence[str] | None, defaults: list[str], argument: str) -> list[str]:
@@ -240,8 +275,12 @@ def _with_opset(ir: Any, model: Any, wanted: int) -> Any:
         try:
             lower = onnx.version_converter.convert_version(proto, version)
             onnx.checker.check_model(lower, full_check=True)
-        except (RuntimeError, onnx.version_converter.ConvertError, onnx.checker.ValidationError,
-                onnx.shape_inference.InferenceError) as error:
+        except (
+            RuntimeError,
+            onnx.version_converter.ConvertError,
+            onnx.checker.ValidationError,
+            onnx.shape_inference.InferenceError,
+        ) as error:
             reason = error
             break
         proto, lowest = lower, version
@@ -256,8 +295,6 @@ def _with_opset(ir: Any, model: Any, wanted: int) -> Any:
 
 def _save_arrays(path: Path, arrays: dict[str, np.ndarray]) -> None:
     """`np.savez` takes names as keywords, and would mistake a buffer called `file` for its own argument."""
-    import zipfile
-
     with zipfile.ZipFile(path, "w") as archive:
         for name, array in arrays.items():
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:

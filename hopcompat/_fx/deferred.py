@@ -151,8 +151,9 @@ class Traced(GraphModule):
     model_class: type[nn.Module]
 
     @classmethod
-    def of(cls, model: nn.Module, graph: Graph) -> Traced:
-        traced = cls(nn.Module(), Graph(), type(model).__name__)
+    def of(cls, model: nn.Module, graph: Graph, tracer_class: type) -> Traced:
+        # Unpickling traces the generated code again, with `tracer_class`.
+        traced = cls(nn.Module(), Graph(tracer_cls=tracer_class), type(model).__name__)
         vars(traced).update(_torch_export.own_attributes(model), model_class=type(model))
         traced.graph = graph
         for child in traced.children():

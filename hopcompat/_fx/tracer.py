@@ -61,17 +61,20 @@ class FaithfulTracer(Tracer):
         return graph
 
     def create_args_for_root(self, root_fn: Any, is_module: bool, concrete_args: Any = None) -> Any:
+        if self._whole:
+            # Not the signature of `forward`, which stock fx fails to take apart behind some decorators.
+            rest = [self.create_proxy("placeholder", name, (), {}) for name in ("*args", "**kwargs")]
+            call = functools.partial(_apply, root_fn)
+            return (lambda *args: self._defer("whole", call, args)), [self.root, *rest]
         function, arguments = super().create_args_for_root(root_fn, is_module, concrete_args)
 
+        @functools.wraps(function)
         def run(root: nn.Module, *args: Any) -> Any:
-            if self._whole:
-                return self._defer("whole", function, (root, *args))
             try:
                 with Recording(self._lift, self.create_proxy):
-                    output = self._stateless(root, lambda: function(root, *args))
+                    return self._stateless(root, lambda: function(root, *args))
             except Finished:
                 return {key: self.found[key] for key in self._features}
-            return output
 
         return run, arguments
 
@@ -88,7 +91,9 @@ class FaithfulTracer(Tracer):
         return (opaque or super().is_leaf_module(m, module_qualified_name)) and not self._holds_feature(m)
 
     def _holds_feature(self, module: nn.Module) -> bool:
-        return bool(self._wanted) and any(inner in self._wanted for inner in itertools.islice(module.modules(), 1, None))
+        return bool(self._wanted) and any(
+            inner in self._wanted for inner in itertools.islice(module.modules(), 1, None)
+        )
 
     def _attempt(self, module: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         # An argument such as `x.shape` makes its node when first used. That node must outlive the attempt.
@@ -110,9 +115,6 @@ class FaithfulTracer(Tracer):
         closure = Closure([module])
         try:
             return call()
-        except Exception:
-            closure.restore()
-            raise
         finally:
             if changes := [change for change in closure.restore() if not self._is_harmless(change)]:
                 raise TraceError(f"it changes `{changes[0].name.removeprefix('body.')}`")
@@ -155,6 +157,10 @@ class FaithfulTracer(Tracer):
         if kind.startswith("call") and _context() != self._context:
             raise TraceError("it has a `no_grad` or `autocast` block")
         return super().create_node(kind, *args, **kwargs)
+
+
+def _apply(forward: Callable[..., Any], root: nn.Module, args: Any, kwargs: Any) -> Any:
+    return forward(root, *args, **kwargs)
 
 
 def _context() -> tuple[bool, ...]:

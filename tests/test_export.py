@@ -1,0 +1,325 @@
+"""`hopcompat.export` against the plain model, at each stage that a program goes through."""
+
+import contextlib
+import copy
+import io
+import subprocess
+import sys
+
+import pytest
+import torch
+from cases import OPERATORS, STATE, crossed
+from harness import DEVICE, Fn, assert_same, reference, state, to
+from torch import nn
+
+import hopcompat as hc
+
+pytestmark = pytest.mark.filterwarnings("ignore:The given buffer is not writable:UserWarning")  # torch.export.load
+
+
+def reloaded(program):
+    file = io.BytesIO()
+    torch.export.save(program, file)
+    file.seek(0)
+    return torch.export.load(file)
+
+
+def pruned(program):
+    module = program.module()
+    module.graph.eliminate_dead_code()
+    module.recompile()
+    return module
+
+
+def assert_follows(module, model, args, calls=3):
+    twin = reference(model).cpu()
+    with torch.no_grad():
+        for call in range(calls):
+            assert_same(module(*to(args, DEVICE)), twin(*to(args, "cpu")), f"call {call}, output")
+            assert_same(state(module), state(twin), f"call {call}, state")
+
+
+def written_buffers(model, args):
+    twin = reference(model).cpu()
+    before = copy.deepcopy(state(twin))
+    with torch.no_grad():
+        twin(*to(args, "cpu"))
+    names = dict(twin.named_buffers(remove_duplicate=False))
+    return {name for name, value in state(twin).items() if name in names and not torch.equal(value, before[name])}
+
+
+def check(model, args):
+    """The program, its saved form and its decomposed form all follow the model, which stays as it was."""
+    model = model.to(DEVICE)
+    before, attributes = copy.deepcopy(state(model)), [set(vars(module)) for module in model.modules()]
+    program = hc.export(model, to(args, DEVICE))
+    assert type(program) is torch.export.ExportedProgram
+    assert program.state_dict.keys() == model.state_dict().keys()
+    assert_follows(pruned(reloaded(program)), model, args)
+    functional = program.run_decompositions()
+    assert written_buffers(model, args) <= set(functional.graph_signature.buffers_to_mutate.values())
+    assert_follows(pruned(reloaded(functional)), model, args)
+    assert_follows(program.module(), model, args)
+    assert_same(state(model), before)
+    assert [set(vars(module)) for module in model.modules()] == attributes
+    return program
+
+
+def operators_of(program):
+    graphs = [module.graph for module in program.graph_module.modules() if isinstance(module, torch.fx.GraphModule)]
+    targets = [node.target for graph in graphs for node in graph.nodes]
+    return {target.name() for target in targets if isinstance(target, torch._ops.HigherOrderOperator)}
+
+
+@pytest.mark.parametrize("kind", STATE)
+def test_state_outside_a_loop(kind):
+    program = check(STATE[kind].build(), (torch.randn(4, 3),))
+    assert not operators_of(program) & {"cond", "scan", "while_loop"}
+
+
+@pytest.mark.parametrize("operator", OPERATORS)
+def test_batch_norm_inside(operator):
+    program = check(*crossed(operator, "batch_norm_1d"))
+    assert operators_of(program) & ({"cond"} if operator in ("cond", "switch") else {"scan", "while_loop"})
+
+
+@pytest.mark.parametrize("kind", ["batch_norm_cumulative", "two_names_for_one_layer", "rebound_buffer", "kv_cache"])
+def test_what_stock_export_gets_wrong_inside_a_loop(kind):
+    check(*crossed("while_loop", kind))
+
+
+def test_state_written_before_inside_and_after_a_loop():
+    def forward(m, x):
+        def body(i, h):
+            m.count += 1
+            m.ema = 0.5 * m.ema + h.detach().mean(0)
+            return m.outer.inner(h)
+
+        first = m.ema
+        m.ema = m.ema + 1
+        second = m.ema
+        h = m.ops.fori_loop(0, 2, body, m.outer.inner(x))
+        m.count += 10
+        m.outer.inner(h * 2)  # Only its write counts.
+        return h + m.ema, first, second
+
+    outer = nn.ModuleDict({"inner": nn.BatchNorm1d(3)})
+    check(Fn(forward, outer=outer, count=torch.tensor(0), ema=torch.ones(3)), (torch.randn(4, 3),))
+
+
+@pytest.mark.parametrize("grad", [False, True])
+@pytest.mark.parametrize("kind", ["batch_norm_1d", "instance_norm", "counter"])
+def test_a_call_for_its_writes_only(kind, grad):
+    def forward(m, x):
+        with contextlib.nullcontext() if grad else torch.no_grad():
+            m.f(x)
+        return x + 1
+
+    check(Fn(forward, f=STATE[kind].build()), (torch.randn(4, 3),))
+
+
+def test_the_old_value_of_a_buffer_that_a_loop_assigns():
+    def forward(m, x):
+        def body(i, _):
+            m.ema = m.ema + x
+
+        old = m.ema
+        m.ops.fori_loop(0, 2, body, None)
+        return m.ema - old
+
+    check(Fn(forward, ema=torch.ones(3)), (torch.randn(3),))
+
+
+def test_buffers_swapped_and_assigned_one_value():
+    def forward(m, x):
+        m.a, m.b = m.b, m.a
+        m.c = m.d = y = m.c + m.d + x * m.a
+        return y, m.b
+
+    model = Fn(forward, a=torch.ones(3), b=torch.arange(3.0), c=torch.zeros(3), d=torch.ones(3))
+    check(model, (torch.randn(3),))
+
+
+class ListedLayers(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.conv, self.bn = nn.Conv2d(2, 3, 1), nn.BatchNorm2d(3).eval()
+        self.bn.running_mean.normal_()
+        self.layers = [self.conv, self.bn]
+
+    def forward(self, x):
+        for _, buffer in self.named_buffers():
+            x = x + buffer.sum()
+        for layer in self.layers:
+            x = layer(x)
+        self.bn.running_mean.zero_()
+        return x
+
+
+def test_layers_also_held_in_a_list():
+    check(ListedLayers(), (torch.randn(1, 2, 4, 4),))
+
+
+def test_buffer_also_held_in_a_list():
+    def forward(m, x):
+        m.total.add_(x)
+        return m.listed[0] * 2
+
+    model = Fn(forward, total=torch.zeros(3)).to(DEVICE)
+    model.listed = [model.total]
+    program, x = hc.export(model, (torch.ones(3, device=DEVICE),)), torch.ones(3, device=DEVICE)
+    module = reloaded(program.run_decompositions()).module()
+    assert [module(x)[0].item() for _ in range(2)] == [2, 4]
+
+
+def test_non_persistent_buffer_and_shared_buffer_that_is_only_read():
+    def forward(m, x):
+        m.hidden.add_(1)
+        return x * m.hidden + m.a + m.b
+
+    table = torch.rand(3, device=DEVICE)
+    model = Fn(forward, a=table, b=table)
+    model.register_buffer("hidden", torch.zeros(()), persistent=False)
+    program = check(model, (torch.randn(3),))
+    assert program.state_dict["a"] is program.state_dict["b"]
+    assert list(program.run_decompositions().graph_signature.buffers_to_mutate.values()) == ["hidden"]
+
+
+class Recurrent(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.bn = nn.BatchNorm1d(3, momentum=None)
+
+    def forward(self, xs, *, start):
+        return hc.scan(lambda h, x: (self.bn(h + x).tanh(), h.sum(0)), self.bn(start), xs)
+
+
+def test_keywords_and_dynamic_shapes():
+    model, batch = Recurrent().to(DEVICE), torch.export.Dim("batch", min=2)
+    shapes = {"xs": {0: torch.export.Dim("length", min=2), 1: batch}, "start": {0: batch}}
+    xs = torch.randn(5, 4, 3, device=DEVICE)
+    module = reloaded(hc.export(model, (xs,), {"start": xs[0].clone()}, dynamic_shapes=shapes)).module()
+    with torch.no_grad():
+        for length, size in [(2, 7), (6, 5)]:
+            xs, start = torch.randn(length, size, 3, device=DEVICE), torch.randn(size, 3, device=DEVICE)
+            assert_same(module(xs, start=start), model(xs, start=start))
+            assert_same(state(module), state(model))
+
+
+def count_calls(m, x):
+    m.calls += 1
+    return x * m.calls
+
+
+def assign_attribute(m, x):
+    m.last = x * 2
+    return x
+
+
+def grow(m, x):
+    m.cache = torch.cat([m.cache, x])
+    return m.cache
+
+
+def assign_data(m, x):
+    m.cache.data = x
+    return x
+
+
+def assign_shared(m, x):
+    m.cache = m.cache + x
+    return m.child.cache
+
+
+@pytest.mark.parametrize(
+    ("forward", "message"),
+    [
+        (count_calls, r"changes `self.calls`, which is no buffer"),
+        (assign_attribute, r"changes `self.last`, which is no buffer"),
+        (grow, r"`self.cache` a value of another type.\s+before: float32\[3\]\s+after:  float32\[6\]"),
+        (assign_data, r"assigns `.data`"),
+        (assign_shared, r"`self.cache`, whose tensor .* also"),
+    ],
+)
+def test_state_that_a_program_cannot_keep_is_refused(forward, message):
+    cache = torch.zeros(3)
+    model = Fn(forward, calls=0, last=None, cache=cache, child=Fn(None, cache=cache))
+    attributes = dict(vars(model))
+    with pytest.raises(hc.StateError, match=message):
+        hc.export(model, (torch.ones(3),))
+    assert vars(model) == attributes and model.cache is cache and not cache.any()
+
+
+def test_bad_arguments():
+    with pytest.raises(hc.ArgumentError, match=r"`module` is a function"):
+        hc.export(lambda x: x, (torch.ones(1),))
+    with pytest.raises(hc.ArgumentError, match=r"Write `\(x,\)`"):
+        hc.export(nn.ReLU(), torch.ones(1))
+
+
+WITHOUT_HOPCOMPAT = """
+import sys
+sys.modules["hopcompat"] = None  # Importing it now raises.
+import torch
+module, args = torch.export.load("program.pt2").module(), torch.load("args.pt")
+with torch.no_grad():
+    torch.save(([module(*args) for _ in range(2)], module.state_dict()), "results.pt")
+"""
+
+
+def test_runs_without_hopcompat(tmp_path):
+    model, args = crossed("while_loop", "batch_norm_cumulative")
+    twin = reference(model)
+    torch.export.save(hc.export(model.to(DEVICE), to(args, DEVICE)).run_decompositions(), tmp_path / "program.pt2")
+    torch.save(to(args, DEVICE), tmp_path / "args.pt")
+    subprocess.run([sys.executable, "-c", WITHOUT_HOPCOMPAT], cwd=tmp_path, check=True)
+    outputs, final = torch.load(tmp_path / "results.pt")
+    assert_same(outputs, [twin(*args) for _ in range(2)])
+    assert_same(dict(sorted(final.items())), state(twin))
+
+
+def test_aotinductor_package_keeps_state(tmp_path):
+    def forward(m, x, n):
+        _, h = m.ops.while_loop(lambda i, h: i < n, lambda i, h: (i + 1, m.f(h) + x), (0, x))
+        h, ys = m.ops.scan(lambda h, row: (m.f(h + row), h.sum(0)), h, torch.stack([x, x.sin()]))
+        h = m.ops.cond(n > 2, m.f, torch.sin, (h,))
+        return h, ys, m.f[1].running_mean.clone(), m.f[1].num_batches_tracked.clone()
+
+    model, x = Fn(forward, f=STATE["batch_norm_1d"].build()), torch.randn(4, 3)
+    twin = reference(model)
+    program = hc.export(model.to(DEVICE), to((x, torch.tensor(3)), DEVICE))
+    path = torch._inductor.aoti_compile_and_package(program, package_path=str(tmp_path / "model.pt2"))
+    package = torch._inductor.aoti_load_package(path)
+    for trips in (3, 0, 2):
+        args = x, torch.tensor(trips)
+        assert_same(tuple(package(*to(args, DEVICE))), twin(*args), f"{trips} trips")
+
+
+def gradient_through_a_loaded_program(forward, requires_grad=True):
+    model = Fn(forward, w=nn.Parameter(torch.tensor(2.0))).to(DEVICE)
+    h = torch.ones((), device=DEVICE, requires_grad=requires_grad)
+    module = reloaded(hc.export(model, (h,))).module()
+    module(h).backward()
+    return module.w.grad.item()
+
+
+def cube_by_while_loop(m, h):
+    return m.ops.while_loop(lambda i, h: i < 3, lambda i, h: (i + 1, h * m.w), (0, h))[1]
+
+
+def cube_by_scan(m, h):
+    return m.ops.scan(lambda h, _: (h * m.w, None), h, length=3)[0]
+
+
+def cube_by_cond(m, h):
+    return m.ops.cond(h > 0, lambda: h * m.w**3, lambda: h * m.w)
+
+
+@pytest.mark.parametrize("forward", [cube_by_while_loop, cube_by_scan, cube_by_cond])
+def test_backward_where_the_manual_says_it_is_right(forward):
+    assert gradient_through_a_loaded_program(forward) == 12
+
+
+def test_the_limit_of_backward_that_the_manual_states():
+    """The derivative is 12. When torch mends this, the table in docs/export.md must change."""
+    assert gradient_through_a_loaded_program(cube_by_while_loop, requires_grad=False) == 4
