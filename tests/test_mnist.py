@@ -111,9 +111,11 @@ def test_batch_loop_matches_the_python_loop(training, target):
 
 @pytest.mark.usefixtures("float64")
 @pytest.mark.parametrize("target", TARGETS)
-def test_tied_net_matches_the_python_loop(target):
-    for lowering in compare(Tied(channels=4), (torch.randn(4, 1, 28, 28),), target, grad=target != "export"):
-        assert str(lowering.record.step).count(FUNCTIONAL) == 1
+@pytest.mark.parametrize("training", [False, True], ids=["eval", "train"])
+def test_tied_net_matches_the_python_loop(training, target):
+    model, grad = Tied(channels=4).train(training), training and target != "export"
+    for lowering in compare(model, (torch.randn(4, 1, 28, 28),), target, grad=grad):
+        assert str(lowering.record.step).count(FUNCTIONAL) == (1 if training else 0)
 
 
 def test_recalibration_moves_the_statistics_of_a_copy():
