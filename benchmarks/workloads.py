@@ -1,4 +1,4 @@
-"""The workloads in torch. Each has the Python loop, the hopcompat loop, and a stock scan with state threaded by hand."""
+"""The workloads in torch: each as a Python loop, a hopcompat loop, and a stock scan threaded by hand."""
 
 from __future__ import annotations
 

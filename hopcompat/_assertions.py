@@ -7,13 +7,12 @@ from torch import Tensor
 
 from hopcompat import _torch
 from hopcompat._errors import STEP_LIMIT, HopCompatError, StepLimitError, fail
-from hopcompat._torch import assert_async
 
 
 def ensure(condition: Tensor, message: str) -> None:
     """Raise `message` unless `condition` holds: now, or when the graph being traced runs. It costs one host sync."""
     if torch.compiler.is_dynamo_compiling() or _torch.is_tracing():
         # A failed assertion on a GPU would end the CUDA context.
-        assert_async(condition.cpu() if condition.is_cuda else condition, message)
+        _torch.assert_async(condition.cpu() if condition.is_cuda else condition, message)
     elif not condition:
         fail(StepLimitError if message.startswith(STEP_LIMIT) else HopCompatError, message)

@@ -25,7 +25,6 @@ _PRIVATE: dict[str, tuple[str, ...]] = {
     "OpOverload": ("torch._ops:OpOverload",),
     "decomposition_table": ("torch._decomp:decomposition_table",),
     "copy_all": ("torch:_foreach_copy_",),
-    "assert_async": ("torch:_assert_async",),
     # Tracing
     "FakeTensor": ("torch._subclasses.fake_tensor:FakeTensor",),
     "FakeTensorMode": ("torch._subclasses.fake_tensor:FakeTensorMode",),
@@ -227,6 +226,10 @@ def bound_arguments(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
 
 def is_mutable(operator: Any) -> bool:
     return bool(operator._schema.is_mutable)
+
+
+def assert_async(condition: Tensor, message: str) -> None:
+    torch._assert_async(condition, message)
 
 
 def attention_math(*args: Any, **kwargs: Any) -> Tensor:

@@ -50,7 +50,8 @@ def run(record: Record, operands: Sequence[Tensor]) -> list[Tensor]:
     device = next(operand.device for operand in operands if operand.device.type == "xla")
     key = _fingerprint(record, operands)
     with _lock:
-        entry = _cache[key] = _cache.pop(key, None) or _Entry(record)
+        entry = _cache.setdefault(key, _Entry(record))
+        _cache.move_to_end(key)
         if len(_cache) > CACHE_SIZE:
             _cache.popitem(last=False)
     with _scalars_as_data():

@@ -15,6 +15,7 @@ import random
 import site
 import sys
 import sysconfig
+import threading
 import types
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
@@ -153,9 +154,13 @@ class Closure:
                 if id(held := vars(value).get(table)) not in self.names and isinstance(held, dict):
                     self.names[id(held)] = name
                     self._mapping(held, lambda key: f"{name}.{key}", held is _torch.buffers_of(value))
-        elif package.startswith(("torch._", "torch.fx", "hopcompat._operators", "hopcompat._fx")) or (
-            package.partition(".")[0] in sys.stdlib_module_names
-            and not isinstance(value, (types.SimpleNamespace, argparse.Namespace))
+        elif (
+            isinstance(value, threading.Thread)
+            or package.startswith(("torch._", "torch.fx", "hopcompat._operators", "hopcompat._fx"))
+            or (
+                package.partition(".")[0] in sys.stdlib_module_names
+                and not isinstance(value, (types.SimpleNamespace, argparse.Namespace))
+            )
         ):
             return  # loggers, locks, files and tracers keep books of their own
         self._enter(type(value), type(value).__name__)

@@ -100,7 +100,7 @@ class Session(Tracer):
         if (variable := self.scope.by_key.get(id(tensor))) in self.stand_ins:
             return self.stand_ins[variable].tensor
         name = self.scope.names.get(id(tensor), "a tensor")
-        if isinstance(tensor, torch.nn.parameter.UninitializedTensorMixin):
+        if torch.nn.parameter.is_lazy(tensor):
             self.refuse(
                 StateError,
                 f"`{name}` belongs to a lazy module that is not initialized yet.\n"

@@ -37,7 +37,7 @@ def extract(graph: Graph, arguments: Sequence[Node | Spec], results: Sequence[No
         elif _drops_statistics(node, needed):
             target, args = aten._native_batch_norm_legit.no_stats, (*args[:3], *args[5:])
         loaded: Any = map_arg((args, node.kwargs), copies.__getitem__)
-        copies[node] = new.create_node(node.op, target, *loaded, name=node.name)
+        copies[node] = new.create_node(node.op, target, loaded[0], loaded[1], name=node.name)
         copies[node].meta = meta
     new.output([None if result is None else copies[result] for result in results])
     return new

@@ -121,7 +121,7 @@ class Recorder(FakeTensorMode):
             return Size(value) if isinstance(value, _SYMBOLIC) else value
 
         loaded: Any = map_aggregate((tuple(args), kwargs), load)
-        return self.graph.create_node("call_function", func, *loaded, name=func.overloadpacket.__name__)
+        return self.graph.create_node("call_function", func, loaded[0], loaded[1], name=func.overloadpacket.__name__)
 
     def _bind_results(self, result: Any, node: Node) -> None:
         if isinstance(result, Tensor):

@@ -65,7 +65,9 @@ def _leaves(value: Any, path: Path, above: tuple[int, ...]) -> Iterator[tuple[Pa
     elif id(value) not in above:
         children: list[tuple[Any, Any]] = []
         if isinstance(value, (list, tuple, dict)):
-            children = [((key,), item) for key, item in (value.items() if isinstance(value, dict) else enumerate(value))]
+            children = [
+                ((key,), item) for key, item in (value.items() if isinstance(value, dict) else enumerate(value))
+            ]
         elif isinstance(value, nn.Module):
             children = list(_attributes(value).items())
         elif _is_record(value) and not callable(value):
@@ -112,8 +114,10 @@ class _Comparison:
             return True
         if isinstance(a, types.FunctionType):
             # Each layer has made its own lambda. They are alike if what they close over is.
-            cells = [[cell.cell_contents for cell in f.__closure__ or ()] + [f.__defaults__] for f in (a, b)]
-            return a.__code__ is b.__code__ and self._items(*map(enumerate, cells), (*path, "__closure__"), False)
+            ours, theirs = (
+                enumerate([*(c.cell_contents for c in f.__closure__ or ()), f.__defaults__]) for f in (a, b)
+            )
+            return a.__code__ is b.__code__ and self._items(ours, theirs, (*path, "__closure__"), False)
         if isinstance(a, types.MethodType):
             self.values(a.__self__, b.__self__, (*path, "__self__"), False)
             return a.__func__ is b.__func__

@@ -115,7 +115,7 @@ def _fori_loop(start: Any, stop: Any, body_fn: Any, init: Any) -> Any:
     def roots() -> list[str]:
         return values.parameter_names(body_fn, ["i", "init"])
 
-    if isinstance(start, (int, torch.SymInt)) and isinstance(stop, (int, torch.SymInt)):
+    if all([isinstance(bound, (int, torch.SymInt)) for bound in (start, stop)]):
         indices = torch.arange(start, stop if stop > start else start, device=device)
         carry = Carry([init], device, "body_fn", lambda: roots()[1:])
         sequence = _Sequence(indices, 0, None, device)
