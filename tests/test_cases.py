@@ -13,7 +13,13 @@ pytestmark = pytest.mark.usefixtures("float64")
 
 MODES = [(target, grad) for target in TARGETS for grad in (False, True) if not (grad and target == "export")]
 SLOW = ("inductor", "tuned", "openxla")
-SLOW_BODIES = ("carry_written_in_place", "cond_in_while_loop", "scan_with_checkpoints", "one_carry_and_nothing_else")
+SLOW_BODIES = (
+    "carry_written_in_place",
+    "cond_in_while_loop",
+    "scan_with_checkpoints",
+    "one_carry_and_nothing_else",
+    "zero_trips",
+)
 
 
 def sampled(*values, wanted):

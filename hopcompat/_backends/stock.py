@@ -66,8 +66,16 @@ def _loop(context: _Context, record: Loop, operands: Sequence[Tensor]) -> list[T
     rest = _unaliased(operands[record.carries :])
     if record.xs:
         return _scan(context, record, carry, rest[: record.xs], rest[record.xs :])
-    step = _function(record.step, context)
-    return list(_torch.while_loop_op(_first, step, tuple(carry), (*rest, *context.sizes.values())))
+    step, n = _function(record.step, context), record.carries
+
+    def repeat(*args: Any) -> tuple[Tensor, ...]:
+        return tuple(_torch.while_loop_op(_first, step, args[:n], args[n:]))
+
+    args = (*carry, *rest, *context.sizes.values())
+    if not (_torch.is_exporting() or _settings.is_tuned()):
+        return list(repeat(*args))
+    # In Inductor's C++, the results of no trips are the inputs themselves, and it reuses the memory of both (2.16).
+    return list(_torch.cond_op(carry[0].clone(), repeat, lambda *args: tuple(map(_fresh, args[:n])), args))
 
 
 def _scan(
