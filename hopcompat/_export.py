@@ -111,11 +111,11 @@ def _traced_call(module: nn.Module, identities: dict[str, int], call: Callable[[
     from hopcompat._capture.closure import Closure
     from hopcompat._capture.indexing import Indexing
 
-    _torch_export.drop_assignment_hook()
     traced = {identities[name]: tensor for name, tensor in _tensors(module).items()}
     snapshot = Closure([module])
     try:
-        with _settings.following_assignments(), Indexing(), _Writes(traced):
+        # torch's own hook copies the root's assigned buffers one after the other, so that a swap goes wrong.
+        with _torch.assignment_hook_off(), _settings.following_assignments(), Indexing(), _Writes(traced):
             output = call()
     finally:
         changes = [change for change in snapshot.restore() if not _is_recomputed(change)]

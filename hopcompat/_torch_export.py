@@ -34,17 +34,6 @@ def meta_of_new_node(node: torch.fx.Node, value: torch.Tensor) -> dict[str, Any]
     return {"val": value, "nn_module_stack": {}, "torch_fn": (node.name, str(node.target))}
 
 
-def drop_assignment_hook() -> None:
-    """Remove the hook with which the export under way follows assignments to the root module's buffers.
-
-    On 2.9 to 2.16 it copies them one after the other, so that a swap goes wrong, and it raises inside a loop's body.
-    """
-    hooks = getattr(torch.nn.modules.module, "_global_buffer_registration_hooks", {})
-    for key, hook in list(hooks.items()):
-        if getattr(hook, "__name__", "") == "_map_assigned_buffer_to_proxy":
-            del hooks[key]
-
-
 def hides_writes(node: torch.fx.Node) -> bool:
     """Whether an exported call may write although fx takes it for pure: a norm, or a `no_grad` or `autocast` block."""
     flags = {torch.ops.aten.batch_norm.default: "training", torch.ops.aten.instance_norm.default: "use_input_stats"}

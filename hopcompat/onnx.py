@@ -129,13 +129,14 @@ def _frozen(module: Any) -> Iterator[None]:
 
 
 def _decompositions(opset_version: int | None) -> dict[Any, Any]:
-    """The forms of BatchNorm to write as arithmetic."""
+    """The operators that torch's exporter must not see as they are."""
     aten = torch.ops.aten
     # onnxscript 0.7 translates BatchNorm's train mode as eval mode, without a word.
     operators = [aten._native_batch_norm_legit_functional.default, aten.native_batch_norm.default]
     if opset_version is not None and opset_version < 15:
         # onnx 1.24 cannot convert `BatchNormalization` to an opset below 15.
         operators += [aten._native_batch_norm_legit.no_stats, aten._native_batch_norm_legit_no_training.default]
+    operators.append(aten.aminmax.default)  # into the calls that `_name_reduced_dims` mends
     return {operator: _torch.decomposition_table[operator] for operator in operators}
 
 

@@ -8,7 +8,7 @@ import sys
 
 import pytest
 import torch
-from cases import OPERATORS, STATE, crossed
+from cases import OPERATORS, STATE, Reversed, crossed
 from harness import DEVICE, Fn, assert_same, reference, state, to
 from torch import nn
 
@@ -295,9 +295,9 @@ def test_aotinductor_package_keeps_state(tmp_path):
         assert_same(tuple(package(*to(args, DEVICE))), twin(*args), f"{trips} trips")
 
 
-def gradient_through_a_loaded_program(forward, requires_grad=True):
+def gradient_through_a_loaded_program(forward):
     model = Fn(forward, w=nn.Parameter(torch.tensor(2.0))).to(DEVICE)
-    h = torch.ones((), device=DEVICE, requires_grad=requires_grad)
+    h = torch.ones((), device=DEVICE, requires_grad=True)
     module = reloaded(hc.export(model, (h,))).module()
     module(h).backward()
     return module.w.grad.item()
@@ -315,11 +315,17 @@ def cube_by_cond(m, h):
     return m.ops.cond(h > 0, lambda: h * m.w**3, lambda: h * m.w)
 
 
-@pytest.mark.parametrize("forward", [cube_by_while_loop, cube_by_scan, cube_by_cond])
+@pytest.mark.parametrize("forward", [cube_by_scan, cube_by_cond])
 def test_backward_where_the_manual_says_it_is_right(forward):
     assert gradient_through_a_loaded_program(forward) == 12
 
 
-def test_the_limit_of_backward_that_the_manual_states():
-    """The derivative is 12. When torch mends this, the table in docs/export.md must change."""
-    assert gradient_through_a_loaded_program(cube_by_while_loop, requires_grad=False) == 4
+def test_backward_through_a_while_loop_raises():
+    """When torch mends this or the next, the table in docs/export.md must change."""
+    with pytest.raises(AssertionError):
+        gradient_through_a_loaded_program(cube_by_while_loop)
+
+
+def test_a_custom_backward_is_lost():
+    """`Reversed` has three times the true derivative, which is 1."""
+    assert gradient_through_a_loaded_program(lambda m, h: Reversed.apply(h, m.w)) == 1
