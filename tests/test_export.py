@@ -288,7 +288,10 @@ def test_aotinductor_package_keeps_state(tmp_path):
     model, x = Fn(forward, f=STATE["batch_norm_1d"].build()), torch.randn(4, 3)
     twin = reference(model)
     program = hc.export(model.to(DEVICE), to((x, torch.tensor(3)), DEVICE))
-    path = torch._inductor.aoti_compile_and_package(program, package_path=str(tmp_path / "model.pt2"))
+    # Without it, 2.9 turns a 0-d buffer into a literal, and then raises on the write.
+    configs = {"always_keep_tensor_constants": True} if torch.__version__ < "2.13" else {}
+    path = str(tmp_path / "model.pt2")
+    torch._inductor.aoti_compile_and_package(program, package_path=path, inductor_configs=configs)
     package = torch._inductor.aoti_load_package(path)
     for trips in (3, 0, 2):
         args = x, torch.tensor(trips)
