@@ -153,8 +153,12 @@ class _Body:
 
     def _run(self, state: Any, *args: Any) -> tuple[Any, Any]:
         result, new = self._modules.run(self._decode(state), lambda: self._function(*args), args)
+        encoded = self._encode(new)
+        if any([old.device.type == "xla" for old in state]):
+            # torch_xla's scan wants a derivative for every carry.
+            encoded = tuple([torch.where(t.new_ones((), dtype=torch.bool), t, old) for t, old in zip(encoded, state)])
         # The stock operators refuse a result that aliases anything.
-        return self._encode(new), pytree.tree_map_only(Tensor, _fresh, result)
+        return encoded, pytree.tree_map_only(Tensor, _fresh, result)
 
     def _encode(self, state: State) -> tuple[Tensor, ...]:
         return tuple([_fresh(_as_floats(t) if _needs_floats(t) else t) for t in state.values()])

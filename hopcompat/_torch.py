@@ -6,6 +6,7 @@ Names resolve on first use, so plain eager mode works on a torch that lacks one,
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import importlib
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -148,6 +149,13 @@ def outer_modes_off() -> Iterator[None]:
             torch._C._push_on_torch_function_stack(mode)
 
 
+def allow_item_in_this_compilation() -> None:
+    """Inductor turns a scan into a loop that calls `.item()`, which on 2.9 it may trace only if the user said so."""
+    shape_env = getattr(fake_mode(), "shape_env", None)
+    if shape_env is not None and not shape_env.allow_scalar_outputs:
+        shape_env.settings = dataclasses.replace(shape_env.settings, allow_scalar_outputs=True)
+
+
 @contextlib.contextmanager
 def assignment_hook_off() -> Iterator[None]:
     """Export watches assignments to buffers through a global hook, which fails on a tensor of another trace."""
@@ -260,6 +268,11 @@ def module_class(module: torch.nn.Module) -> type:
     while hasattr(cls, "reset_proxy_mapping"):
         cls = cls.__bases__[-1]
     return cls.__bases__[0] if "parametrizations" in module._modules else cls
+
+
+def cpp_wrapper_takes_scans() -> bool:
+    """On 2.9 it loses a carry that is written in place, as a scan's outputs are. This method came with the repair."""
+    return hasattr(importlib.import_module("torch._inductor.ir").WhileLoop, "_maybe_wrap_as_tensor_box")
 
 
 # Where tracing redirects a call

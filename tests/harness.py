@@ -19,7 +19,7 @@ if ON_XLA:
 
 # The target that lowers without a compiler, and then all of this device's.
 LOWERED = "xla" if ON_XLA else "lowered"
-TARGETS = ["xla", "openxla"] if ON_XLA else ["eager", "lowered", "aot_eager", "export", "inductor", "tuned"]
+TARGETS = ["xla", "openxla"] if ON_XLA else ["eager", "lowered", "aot_eager", "export", "inductor"]
 COMPILED = ("aot_eager", "inductor", "openxla", "tuned")
 TOLERANCES = {torch.float64: 1e-9, torch.float32: 2e-4, torch.bfloat16: 3e-2}
 

@@ -11,7 +11,8 @@ from harness import COMPILED, ON_XLA, TARGETS, compare
 
 pytestmark = pytest.mark.usefixtures("float64")
 
-MODES = [(target, grad) for target in TARGETS for grad in (False, True) if not (grad and target == "export")]
+ALL_TARGETS = TARGETS if ON_XLA else [*TARGETS, "tuned"]
+MODES = [(target, grad) for target in ALL_TARGETS for grad in (False, True) if not (grad and target == "export")]
 SLOW = ("inductor", "tuned", "openxla")
 SLOW_BODIES = (
     "carry_written_in_place",

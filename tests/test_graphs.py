@@ -139,12 +139,13 @@ else:
     def test_a_second_call_compiles_nothing_whatever_the_trip_count(grad):
         model, (x, _) = crossed("while_loop", "batch_norm_1d")
         model, x = model.to(DEVICE), x.to(DEVICE)
+        counts = [torch.tensor(trips).to(DEVICE) for trips in (1, 5, 0, 9)]
         sync()
-        for call, trips in enumerate((1, 5, 0, 9)):
+        for call, trips in enumerate(counts):
             metrics.clear_all()
             model.zero_grad()
             with torch.set_grad_enabled(grad):
-                result = model(x, torch.tensor(trips).to(DEVICE))[1]
+                result = model(x, trips)[1]
             if grad:
                 result.sum().backward()
             sync()

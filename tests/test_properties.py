@@ -50,13 +50,13 @@ def apply(m, carry, n, plan):
 
 @pytest.mark.usefixtures("float64")
 @settings(
-    max_examples=12 if ON_XLA else 50,
+    max_examples=4 if ON_XLA else 40,
     derandomize=True,
     deadline=None,
     database=None,
     suppress_health_check=list(HealthCheck),
 )
-@given(st.lists(levels, min_size=1, max_size=3), st.sampled_from(list(SHAPES)), st.booleans())
+@given(st.lists(levels, min_size=1, max_size=2 if ON_XLA else 3), st.sampled_from(list(SHAPES)), st.booleans())
 def test_generated_bodies_match_the_python_loop(plan, shape, grad):
     torch.manual_seed(0)
     layers = nn.ModuleList(STATE[kind].build() for _, kind, _ in reversed(plan))

@@ -41,6 +41,8 @@ def _scan_survives_grad(sizes: Symbols, record: Record, operands: Sequence[Tenso
     records = [record, *(node.meta["record"] for node in all_nodes(record) if "record" in node.meta)]
     if not any(isinstance(r, Loop) and r.xs for r in records) or not any(t.requires_grad for t in operands):
         return True
+    if any(isinstance(r, Loop) and r.xs for r in records[1:]):
+        return False  # An inner scan is not tried until the program runs.
     mode, specs = _torch.fake_mode(), [(Spec.of(tensor), tensor.requires_grad) for tensor in operands]
     with _torch.outer_modes_off(), mode, torch.enable_grad(), warnings.catch_warnings():
         warnings.simplefilter("ignore")
@@ -85,6 +87,7 @@ def _scan(
         return carry + [y.zeros() for y in result_specs(loop, carry + xs)[loop.carries :]]
     if not context.use_scan:
         return _scan_as_while(context, loop, carry, xs, constants)
+    _torch.allow_item_in_this_compilation()
     step = _function(loop.step, context)
     if carry and len(result_specs(loop, carry + xs)) > 1:
         return list(_torch.scan_op(lambda *args: list(step(*args)), carry, xs, (*constants, *context.sizes.values())))

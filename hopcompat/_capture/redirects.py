@@ -52,7 +52,7 @@ def _no_checkpoint(original: Callable[..., Any]) -> Callable[..., Any]:
     return lambda *args, **kwargs: original(*args, **kwargs) if _session() is None else iter([None])
 
 
-def _lifting(original: Callable[..., Any]) -> Callable[..., Any]:
+def lifting(original: Callable[..., Any]) -> Callable[..., Any]:
     """`torch.func` would hide the user's tensor inside a wrapper."""
 
     def wrap(tensor: Tensor, *args: Any) -> Tensor:
@@ -75,7 +75,7 @@ def _replacements() -> list[tuple[Any, str, Any]]:
         *([] if gru is None else [(gru, "forward", _plain_gru(gru))]),
         (_torch.function_apply_owner(), "apply", classmethod(_apply)),
         (torch.utils.checkpoint, generator, _no_checkpoint(getattr(torch.utils.checkpoint, generator))),
-        *((module, name, _lifting(getattr(module, name))) for module, name in wrappers),
+        *((module, name, lifting(getattr(module, name))) for module, name in wrappers),
     ]
 
 

@@ -13,7 +13,7 @@ from torch.fx import Node
 
 from hopcompat import _torch
 from hopcompat._capture.variables import Role, Variable
-from hopcompat._errors import HopCompatError, StateError, located
+from hopcompat._errors import HopCompatError, StateError, TraceError, located
 from hopcompat._ir.records import Record, Spec
 from hopcompat._ir.tracer import Tracer
 
@@ -60,7 +60,8 @@ class Session(Tracer):
         self.internal = False
         self.escaped: Tensor | None = None  # the tensor for which the body holds a token
         self._functional = _torch.FunctionalTensorMode()
-        self._interceptors = interceptors
+        # Made once and kept: on 2.9, collecting them empties the tensors that they share with autograd.
+        self._interceptors = interceptors(self)
 
     def modes(self) -> list[Any]:
         # The Python dispatcher gives BatchNorm a schema that admits to its writes, for cuDNN's too.
@@ -71,7 +72,7 @@ class Session(Tracer):
             torch.autograd.set_multithreading_enabled(False),
             _autocast_cache_off(),
             _torch.assignment_hook_off(),
-            *self._interceptors(self),
+            *self._interceptors,
         ]
 
     def refuse(self, kind: type[HopCompatError], message: str) -> NoReturn:
@@ -100,6 +101,12 @@ class Session(Tracer):
         if (variable := self.scope.by_key.get(id(tensor))) in self.stand_ins:
             return self.stand_ins[variable].tensor
         name = self.scope.names.get(id(tensor), "a tensor")
+        if _torch.is_func_wrapper(tensor):
+            self.refuse(
+                TraceError,
+                f"`{name}` comes from a `torch.func` transform around the loop or branch, which cannot be lowered.\n"
+                "Put the transform inside the body, or run in plain eager mode.",
+            )
         if torch.nn.parameter.is_lazy(tensor):
             self.refuse(
                 StateError,

@@ -20,7 +20,7 @@ from hopcompat._capture.operators import Operators
 from hopcompat._capture.redirects import redirected
 from hopcompat._capture.session import Scope, Session
 from hopcompat._capture.variables import Output, Role, Trace, Variable
-from hopcompat._errors import GradientError, StateError, describe, fail
+from hopcompat._errors import GradientError, StateError, TraceError, describe, fail
 from hopcompat._ir import tracer
 from hopcompat._ir.records import Spec
 from hopcompat._results import conform, split
@@ -36,6 +36,12 @@ class Captured:
 
 def capture(call: Call, names: dict[int, str], after_each: Callable[[], object]) -> Captured:
     """`names` gives tensors their names, by id. `after_each` runs after each function."""
+    if _torch.in_func_transform() or torch.jit.is_tracing():
+        fail(
+            TraceError,
+            f"A lowered `{call.label}` cannot run under a `torch.func` transform or `torch.jit.trace`.\n"
+            "Put the transform inside the body, use `backward()` or `torch.export`, or run in plain eager mode.",
+        )
     with contextlib.ExitStack() as sessions:
         return _capture(call, Scope(names), after_each, sessions)
 

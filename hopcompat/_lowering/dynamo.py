@@ -20,11 +20,12 @@ from torch.fx.node import map_arg
 from hopcompat import _settings
 from hopcompat._call import Call, Function
 from hopcompat._capture import rebinding
+from hopcompat._capture.redirects import lifting
 from hopcompat._capture.trace import capture
 from hopcompat._lowering import dynamo_effects as effects
 from hopcompat._lowering.pipeline import execute
 from hopcompat._results import conform, join, split
-from hopcompat._torch import dynamo_bypassing_wrapper, tag_activation_checkpoint
+from hopcompat._torch import FUNC_WRAPPERS, dynamo_bypassing_wrapper, tag_activation_checkpoint
 
 Tensors = list[Tensor]
 
@@ -177,6 +178,9 @@ class _Pieces(Interpreter):
         if target is tag_activation_checkpoint:
             # Backward recomputes the whole step anyway.
             return _Pieces(args[0], {}).run(*args[1:])
+        if any(getattr(target, "__name__", None) == name for _, name in FUNC_WRAPPERS):
+            # The graph holds torch's own function, not the redirected one.
+            target = lifting(target)
         return target(*args, **kwargs)
 
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import dataclasses
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from hopcompat import _settings, _torch
@@ -13,7 +12,7 @@ from hopcompat._call import Call
 from hopcompat._capture import rebinding
 from hopcompat._capture.closure import MISSING, Change, Closure, Slot
 from hopcompat._capture.trace import Captured, capture
-from hopcompat._errors import StateError, TraceError, describe, fail
+from hopcompat._errors import StateError, describe, fail
 from hopcompat._lowering.pipeline import execute
 from hopcompat._results import same_type
 
@@ -24,12 +23,6 @@ class _Changed(Exception):
 
 
 def lower(call: Call) -> tuple[list[Tensor], Any]:
-    if _torch.in_func_transform() or torch.jit.is_tracing():
-        fail(
-            TraceError,
-            f"A lowered `{call.label}` cannot run under a `torch.func` transform or `torch.jit.trace`.\n"
-            "Put the transform inside the body, use `backward()` or `torch.export`, or run in plain eager mode.",
-        )
     slots: list[Slot] = []
     count = len(call.carry)
     while True:

@@ -1,0 +1,218 @@
+"""What users of torch's and torch_xla's operators rely on, and the differences that docs/migrating.md lists."""
+
+import collections
+import functools
+
+import pytest
+import torch
+import torch.nn.functional as F
+from harness import DEVICE, LOWERED, ON_XLA, Fn, assert_same, compare
+from torch import nn
+
+import hopcompat as hc
+
+pytestmark = pytest.mark.usefixtures("float64")
+
+Pair = collections.namedtuple("Pair", "left right")
+HABITS = {}
+
+
+def habit(function):
+    """The model has `linear` and `layers`, and is called with `x`, `xs` and `n`, which is 3."""
+    return HABITS.setdefault(function.__name__, function)
+
+
+def build(function):
+    model = Fn(function, linear=nn.Linear(3, 3), layers=nn.ModuleList(nn.Linear(3, 3) for _ in range(3)))
+    return model, (torch.randn(4, 3, requires_grad=True), torch.randn(5, 4, 3, requires_grad=True), torch.tensor(3))
+
+
+@habit
+def selectors_of_one_element_and_lists_of_operands(m, x, xs, n):
+    looped = m.ops.while_loop(lambda t, h: t < 2, lambda t, h: (t + 1, h.sin() + t), [x.new_zeros(1), x])
+    chosen = m.ops.cond((n > 0).reshape(1, 1), torch.sin, torch.cos, [x])
+    return looped, chosen, m.ops.switch(n.reshape(1).int() - 2, (torch.sin, torch.cos), [x])
+
+
+@habit
+def predicate_is_a_python_bool(m, x, xs, n):
+    return m.ops.while_loop(lambda h: h.shape[0] > 9, lambda h: (h + 1,), (x,))
+
+
+@habit
+def keywords_nested_operands_and_number_results(m, x, xs, n):
+    return m.ops.cond(
+        pred=n < 0,
+        true_fn=lambda held, k: [held["a"][0] * k, None, 2],
+        false_fn=lambda held, k: [held["b"] - k, None, 5],
+        operands=({"a": [x], "b": xs[0]}, 3),
+    )
+
+
+@habit
+def sizes_and_constants_as_carries(m, x, xs, n):
+    def step(rows, columns, total, first, h):
+        return columns, rows, total + 5, 0, h * rows + first
+
+    return m.ops.while_loop(lambda rows, columns, total, *_: total < rows * columns, step, (*x.shape, 0, 7, x))
+
+
+@habit
+def int32_counter_selects(m, x, xs, n):
+    def step(i, h):
+        h = h * xs[-i - 1]
+        h.select(0, i).add_(i)
+        return i - 1, h
+
+    return m.ops.while_loop(lambda i, h: i > 0, step, (n.int(), x))
+
+
+@habit
+def window_at_the_counter(m, x, xs, n):
+    return m.ops.fori_loop(0, n, lambda i, h: h * xs[i + torch.arange(2, device=x.device)].sum(0), x)
+
+
+@habit
+def branches_return_views_of_different_strides(m, x, xs, n):
+    def turned(h):
+        return h.t()[1:], h[0].expand(2, 3)
+
+    def reshaped(h):
+        return h.reshape(3, 4)[:2], h[2:]
+
+    return [m.ops.cond(pred, turned, reshaped, (xs[1],)) for pred in (n > 0, n < 0)]
+
+
+@habit
+def operands_that_share_memory(m, x, xs, n):
+    twice, viewed = x * 1, x * 2
+    read = m.ops.cond(n > 0, lambda a, b, row: a * b * x + row, lambda a, b, row: a + b, (x, x, x[0]))
+    written = m.ops.cond(n > 0, lambda a, b: a.mul_(2) + b, torch.add, (twice, twice))
+    return read, written, twice, m.ops.cond(n > 0, lambda row: row.add_(1) * 2, torch.neg, (viewed[1],)), viewed
+
+
+@habit
+def branches_are_modules_partials_and_methods(m, x, xs, n):
+    branches = [m.linear, functools.partial(torch.mul, other=2), m.layers[0].forward]
+    return [m.ops.switch(n - k, branches, (x,)) for k in (1, 2, 3)], m.ops.switch(n, [torch.sin], (x,))
+
+
+@habit
+def dict_keys_in_another_order(m, x, xs, n):
+    looped = m.ops.fori_loop(0, 3, lambda i, c: {"b": c["a"] * 2, "a": c["b"].sin()}, {"a": x, "b": xs[0]})
+    chosen = m.ops.cond(n < 0, lambda: {"a": x, "b": x * 2}, lambda: {"b": x * 3, "a": x * 4})
+    return looped["a"], looped["b"], chosen["a"], chosen["b"]
+
+
+@habit
+def scan_of_the_last_dimension_with_named_tuples(m, x, xs, n):
+    def step(pair, column):
+        return Pair(pair.right * column, pair.left.sin()), Pair(pair.left[None], pair.right.sum())
+
+    return m.ops.scan(step, Pair(xs[..., 0], xs[..., 1]), xs, dim=2, reverse=True)
+
+
+@habit
+def scan_of_one_step_and_empty_containers(m, x, xs, n):
+    no_output = m.ops.scan(lambda h, row: (m.linear(h) * row, ()), x, xs[:1], length=1)
+    return no_output, m.ops.scan(lambda nothing, row: ([], row * x), [], xs)
+
+
+@habit
+def scan_returns_its_inputs(m, x, xs, n):
+    return m.ops.scan(lambda h, row: (row, (row, h, x, 1.5)), x[0].expand(4, 3), xs)
+
+
+@habit
+def scan_of_integers_and_booleans(m, x, xs, n):
+    def step(carry, row):
+        (product, parity, h), (factor, flag) = carry, row
+        return (product * factor % 7, parity ^ flag, h + factor * x), product
+
+    return m.ops.scan(step, (n.int(), n > 0, x), (torch.arange(1, 5, device=x.device).int(), xs[0, :, 0] > 0))
+
+
+@habit
+def nested_maps_with_pytrees_and_arguments(m, x, xs, n):
+    def inner(row, scale, power):
+        return {"value": [m.ops.cond(row["a"].sum() > 0, torch.sin, torch.cos, (row["a"] * scale,)), row["b"] ** power]}
+
+    return m.ops.map(lambda block, scale: m.ops.map(inner, {"a": block, "b": x}, scale, 2), xs[:2], x[0])
+
+
+@habit
+def vmap_in_the_body(m, x, xs, n):
+    def step(h, row):
+        return torch.vmap(lambda a, b, c: a * (b * c).sum().tanh())(h, row, x), None
+
+    return m.ops.scan(step, x, xs)[0]
+
+
+@habit
+def gradient_of_a_closed_over_weight_in_chunks(m, x, xs, n):
+    def chunk_loss(weight, row, target):
+        return F.mse_loss(row @ weight, target)
+
+    def step(total, row):
+        (of_weight, of_row), value = torch.func.grad_and_value(chunk_loss, argnums=(0, 1))(m.linear.weight, row, x)
+        return total + of_weight, (of_row, value)
+
+    return m.ops.scan(step, torch.zeros_like(m.linear.weight), xs)
+
+
+@habit
+def stacked_weights_through_functional_call(m, x, xs, n):
+    def step(h, weights):
+        return torch.func.functional_call(m.linear, weights, h).tanh(), None
+
+    return m.ops.scan(step, x, {"weight": xs[:, :3], "bias": xs[:, 3]})[0]
+
+
+@habit
+def layers_from_an_iterator_none_or_repeated(m, x, xs, n):
+    stacks = iter(m.layers), [], [m.linear] * 3, [m.layers[0], m.layers[1], m.layers[0]]
+    return [m.ops.scan_layers(layers, x) for layers in stacks]
+
+
+@pytest.mark.parametrize("target", [LOWERED] if ON_XLA else ["eager", LOWERED])
+@pytest.mark.parametrize("name", HABITS)
+def test_habit(name, target):
+    compare(*build(HABITS[name]), target, grad=True, calls=1, zeros=name == "predicate_is_a_python_bool")
+
+
+# Dynamo's graph holds the calls inside `torch.func`, which see a closed-over tensor before any mode does.
+@pytest.mark.parametrize("name", ["vmap_in_the_body", "gradient_of_a_closed_over_weight_in_chunks"])
+def test_transform_in_a_compiled_body(name):
+    compare(*build(HABITS[name]), "openxla" if ON_XLA else "aot_eager", grad=True, calls=1, zeros=True)
+
+
+def repeat(step, x):
+    return hc.fori_loop(0, 2, step, x)
+
+
+REFUSED = {
+    "integer predicate": (lambda x: hc.cond(x.long().sum(), torch.sin, torch.cos, (x,)), "one boolean"),
+    "cond_fn returns 0": (lambda x: hc.while_loop(lambda h: 0, torch.sin, (x,)), "one boolean"),
+    "list for a tuple": (lambda x: repeat(lambda i, pair: [pair[1], pair[0]], (x, x)), "structure"),
+    "item": (lambda x: repeat(lambda i, h: h + x[i.item()], x), "reads the value"),
+    "narrow": (lambda x: repeat(lambda i, h: h + x.narrow(0, i, 2).sum(), x), "reads the value"),
+    "masked_select": (lambda x: repeat(lambda i, h: h + h.masked_select(h > 0).sum(), x), "depends on the data"),
+    "shapes of branches": (lambda x: hc.cond(x.sum() > 0, lambda: x[1:], lambda: x), "different things"),
+}
+
+
+@pytest.mark.parametrize("name", REFUSED)
+def test_difference_is_refused_by_name(name):
+    function, message = REFUSED[name]
+    with pytest.raises(hc.HopCompatError, match=message), hc.lowered():
+        function(torch.ones(4, 3, device=DEVICE))
+
+
+def test_tuple_goes_to_a_layer_whole():
+    """torch_xla spreads it over the layer's arguments."""
+    layers = [Fn(lambda m, pair: (pair[1], m.linear(pair[0])), linear=nn.Linear(3, 3)) for _ in range(3)]
+    pair = torch.randn(3), torch.randn(3)
+    expected = nn.Sequential(*layers)(pair)
+    with hc.lowered():
+        actual = hc.scan_layers([layer.to(DEVICE) for layer in layers], tuple(x.to(DEVICE) for x in pair))
+    assert_same(actual, expected)
