@@ -15,6 +15,8 @@ pytestmark = pytest.mark.usefixtures("float64")
 
 Pair = collections.namedtuple("Pair", "left right")
 HABITS = {}
+# In these, some input is read only by a body or a branch that does not run.
+UNTAKEN = ("predicate_is_a_python_bool", "keywords_nested_operands_and_number_results")
 
 
 def habit(function):
@@ -177,13 +179,18 @@ def layers_from_an_iterator_none_or_repeated(m, x, xs, n):
 @pytest.mark.parametrize("target", [LOWERED] if ON_XLA else ["eager", LOWERED])
 @pytest.mark.parametrize("name", HABITS)
 def test_habit(name, target):
-    compare(*build(HABITS[name]), target, grad=True, calls=1, zeros=name == "predicate_is_a_python_bool")
+    compare(*build(HABITS[name]), target, grad=True, calls=1, zeros=name in UNTAKEN)
 
 
 # Dynamo's graph holds the calls inside `torch.func`, which see a closed-over tensor before any mode does.
 @pytest.mark.parametrize("name", ["vmap_in_the_body", "gradient_of_a_closed_over_weight_in_chunks"])
 def test_transform_in_a_compiled_body(name):
     compare(*build(HABITS[name]), "openxla" if ON_XLA else "aot_eager", grad=True, calls=1, zeros=True)
+
+
+def test_nested_maps_leave_python():
+    """Stock `scan` cannot differentiate this nest, and tries to whenever an exported program runs with grad enabled."""
+    compare(*build(nested_maps_with_pytrees_and_arguments), "openxla" if ON_XLA else "export", calls=1)
 
 
 def repeat(step, x):
