@@ -22,6 +22,7 @@ from hopcompat._errors import user_line
 from hopcompat._ir import tracer
 from hopcompat._ir.passes import reads
 from hopcompat._ir.records import Branch, Loop, Record
+from hopcompat._lowering import layer_rows
 from hopcompat._results import join, split
 
 
@@ -128,7 +129,7 @@ class _Values:
             return self._new[variable]
         like: Any = {"dtype": variable.spec.dtype, "device": variable.spec.device}
         if variable.role is Role.LAYER:
-            return torch.stack(variable.source)
+            return layer_rows.gather(variable.source)
         if variable.role is Role.CONSTANT:
             return torch.tensor(variable.source, **like).reshape(variable.spec.shape)
         if variable.role is Role.SEED:
@@ -154,8 +155,12 @@ class _Values:
                 ensure(value, variable.source)
         for variable, value in self._new.items():
             quiet = all(variable in trace.quiet for trace in self._traces if variable in trace.written)
+            tracked = variable.requires_grad or value.requires_grad
             if variable.role is Role.CAPTURED:
                 _write([variable.source], [value], quiet)
+            elif variable.role is Role.LAYER and layer_rows.is_opaque(value) and not tracked:
+                with _torch.preserve_version(tuple(variable.source)) if quiet else contextlib.nullcontext():
+                    layer_rows.scatter(variable.source, value)
             elif variable.role is Role.LAYER:
                 _write(variable.source, value.unbind(), quiet)
             if variable.role is Role.CAPTURED and isinstance(enclosing := tracer.current(), Session):
