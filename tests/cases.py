@@ -321,6 +321,7 @@ def carry_written_in_place(m, x, xs, n):
         out[i] = m.f(xs[i])
         out[i, 0].mul_(2)
         out[..., i % 3] += 1
+        out.narrow(0, i, 2).add_(xs.narrow(0, i, 2))
         i += 1
         return i, out
 

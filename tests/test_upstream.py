@@ -202,7 +202,6 @@ REFUSED = {
     "cond_fn returns 0": (lambda x: hc.while_loop(lambda h: 0, torch.sin, (x,)), "one boolean"),
     "list for a tuple": (lambda x: repeat(lambda i, pair: [pair[1], pair[0]], (x, x)), "structure"),
     "item": (lambda x: repeat(lambda i, h: h + x[i.item()], x), "reads the value"),
-    "narrow": (lambda x: repeat(lambda i, h: h + x.narrow(0, i, 2).sum(), x), "reads the value"),
     "masked_select": (lambda x: repeat(lambda i, h: h + h.masked_select(h > 0).sum(), x), "depends on the data"),
     "shapes of branches": (lambda x: hc.cond(x.sum() > 0, lambda: x[1:], lambda: x), "different things"),
 }

@@ -35,7 +35,7 @@ def _dims_taken(index: Any) -> int:
 class _Row:
     base: Tensor
     where: list[Tensor | None]
-    row: Tensor  # keeps the indexed dimension, with size 1
+    row: Tensor  # keeps the indexed dimension
     versions: tuple[int, int]
 
     def sync(self) -> bool:
@@ -61,6 +61,8 @@ class Indexing(TorchFunctionMode):
             Tensor.__setitem__: self._set,
             Tensor.select: self._select,
             torch.select: self._select,
+            Tensor.narrow: self._narrow,
+            torch.narrow: self._narrow,
         }
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -92,6 +94,17 @@ class Indexing(TorchFunctionMode):
             return input.select(dim, index)
         return self._get(input, (*[slice(None)] * (dim % input.dim()), index))
 
+    def _narrow(self, input: Tensor, dim: int, start: Any, length: int) -> Tensor:
+        if not _is_counter(start) or self._shapes_only:
+            return input.narrow(dim, 0 if _is_counter(start) else start, length)
+        return self._take(input, dim % input.dim(), start + torch.arange(length, device=start.device))
+
+    def _take(self, tensor: Tensor, dim: int, positions: Tensor) -> Tensor:
+        where = [*[None] * dim, positions.to(tensor.device, torch.int64, copy=True)]
+        row = aten.index(tensor, where)
+        self._rows.append(_Row(tensor, where, row, (version(tensor), version(row))))
+        return row
+
     def _gather(self, tensor: Tensor, index: Any) -> tuple[Tensor, Any]:
         """An equal lookup that has 0 in the place of each counter."""
         parts = list(index) if isinstance(index, tuple) else [index]
@@ -104,9 +117,6 @@ class Indexing(TorchFunctionMode):
             elif _is_counter(part) and self._shapes_only:
                 parts[position] = 0
             elif _is_counter(part):
-                where = [*[None] * dim, part.to(tensor.device, torch.int64, copy=True).reshape(1)]
-                row = aten.index(tensor, where)
-                self._rows.append(_Row(tensor, where, row, (version(tensor), version(row))))
-                tensor, parts[position] = row, 0
+                tensor, parts[position] = self._take(tensor, dim, part.reshape(1)), 0
             dim += _dims_taken(part)
         return tensor, tuple(parts)

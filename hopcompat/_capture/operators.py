@@ -70,23 +70,23 @@ class Operators(TorchDispatchMode):
         except _torch.DataDependentOutputException:
             variable = self._session.variable_of(args[0])
             what = f"`{variable.name}`" if variable else "a tensor"
-            kind, message = TraceError, (
+            message = (
                 f"The body reads the value of {what} ({describe(args[0])}) in Python: with `.item()`, an `if`, or as a "
                 "number, a slice bound or a list index. A lowered body is traced once, without values.\n"
                 "Use `hopcompat.cond` or `torch.where` for an `if`, `hopcompat.switch` for a list, "
-                "`x[i + torch.arange(n)]` for a slice, and keep other numbers as tensors."
+                "`x.narrow(0, i, n)` for a slice, and keep other numbers as tensors."
             )
         except _torch.DynamicOutputShapeException:
-            kind, message = TraceError, (
+            message = (
                 f"The shape that `{func}` returns depends on the data, and shapes in a lowered body are fixed.\n"
                 "Keep the full shape and mask it, with `torch.where` or `masked_fill`."
             )
         except _torch.UnsupportedOperatorException:
-            kind, message = TraceError, (
+            message = (
                 f"`{func}` cannot be traced, because it has no fake implementation.\n"
                 "Give it one with `torch.library.register_fake`, or call it outside the loop."
             )
-        self._session.refuse(kind, message)
+        self._session.refuse(TraceError, message)
 
     def _note_writes(self, func: Any, args: Any, kwargs: Any) -> None:
         if func.namespace != "aten":

@@ -185,7 +185,8 @@ def _undo(context: Any) -> None:
 
 
 def _untraced(context: Any) -> None:
-    result = _local(context, "function").get_function()([item.realize().value for item in _local(context, "objects").items])
+    objects = [item.realize().value for item in _local(context, "objects").items]
+    result = _local(context, "function").get_function()(objects)
     _local(context, "found").items.append(dynamo_variables.ConstantVariable.create(result))
 
 
