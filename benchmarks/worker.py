@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import fcntl
 import json
 import os
 import re
@@ -104,6 +105,8 @@ def main(job: dict[str, Any]) -> dict[str, Any]:
     sample = numbers(output)
     norm = float(np.sqrt(sum(np.square(numbers(leaf)).sum() for leaf in pytree.tree_leaves(gradients))))
     del output, gradients
+    if job["device"] == "cuda":  # Contenders compile side by side, but take turns on the GPU.
+        fcntl.flock(os.open(__file__, os.O_RDONLY), fcntl.LOCK_EX)
     times, end = [], time.perf_counter() + job["seconds"]
     while len(times) < 3 or time.perf_counter() < end:
         start = time.perf_counter()
@@ -122,4 +125,4 @@ def main(job: dict[str, Any]) -> dict[str, Any]:
 
 
 if __name__ == "__main__":
-    print(json.dumps(main(json.loads(sys.argv[1]))))
+    print(json.dumps(main(json.loads(sys.argv[1]))), flush=True)

@@ -49,7 +49,7 @@ def capture(call: Call, names: dict[int, str], after_each: Callable[[], object])
 def _capture(call: Call, scope: Scope, after_each: Callable[[], object], sessions: contextlib.ExitStack) -> Captured:
     scope.keyed_random = tracer.current() is not None
     carries, rows = _declare(call, scope)
-    differentiate = torch.is_grad_enabled() and not _torch.is_exporting()
+    repeats = call.index is None and torch.is_grad_enabled()
     while True:
         runs: list[_Run] = []
         for function in call.functions:
@@ -58,12 +58,13 @@ def _capture(call: Call, scope: Scope, after_each: Callable[[], object], session
             after_each()
         traces = [run.trace for run in runs]
         variables = list(dict.fromkeys([*carries, *rows, *(v for trace in traces for v in trace.inputs)]))
-        differentiable = differentiate and any(trace.differentiable for trace in traces)
+        differentiable = any(trace.differentiable for trace in traces)
+        differentiable &= torch.is_grad_enabled() and not _torch.is_exporting()
         # A carry that comes out requiring grad goes into the next trip that way.
         gained = [
             variable
             for variable in variables
-            if differentiate and call.index is None and variable.role is not Role.LAYER and not variable.requires_grad
+            if repeats and variable.role is not Role.LAYER and not variable.requires_grad
             if any(variable in trace.differentiable for trace in traces)
         ]
         for variable in gained:
