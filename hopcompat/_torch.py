@@ -270,8 +270,8 @@ def module_class(module: torch.nn.Module) -> type:
     return cls.__bases__[0] if "parametrizations" in module._modules else cls
 
 
-def cpp_wrapper_takes_scans() -> bool:
-    """On 2.9 it loses a carry that is written in place, as a scan's outputs are. This method came with the repair."""
+def inductor_loops_are_repaired() -> bool:
+    """On 2.9 Inductor fails on carries that start equal, and its C++ wrapper on any scan. This method is newer."""
     return hasattr(importlib.import_module("torch._inductor.ir").WhileLoop, "_maybe_wrap_as_tensor_box")
 
 

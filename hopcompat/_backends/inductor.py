@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.fx import Graph, GraphModule, Node
 
-from hopcompat._torch import CustomGraphPass, cpp_wrapper_takes_scans, hash_of_files
+from hopcompat._torch import CustomGraphPass, hash_of_files, inductor_loops_are_repaired
 
 aten = torch.ops.aten
 
@@ -16,7 +16,7 @@ def options(has_loop: bool) -> dict[str, Any]:
     if not has_loop:
         return {}
     return {
-        "cpp_wrapper": cpp_wrapper_takes_scans(),  # The loop itself is C++.
+        "cpp_wrapper": inductor_loops_are_repaired(),  # The loop itself is C++.
         "cpp.enable_floating_point_contract_flag": "fast",  # fused multiply-add, as BLAS uses
         "post_grad_custom_post_pass": WriteCarriesInPlace(),
     }

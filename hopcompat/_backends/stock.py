@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -65,6 +65,8 @@ def _run(context: _Context, record: Record, operands: Sequence[Tensor]) -> list[
 
 def _loop(context: _Context, record: Loop, operands: Sequence[Tensor]) -> list[Tensor]:
     carry = [_fresh(tensor) for tensor in operands[: record.carries]]
+    if _torch.fake_mode() is not None and not _torch.is_exporting() and not _torch.inductor_loops_are_repaired():
+        carry = [_opaque_copy()(tensor, position) for position, tensor in enumerate(carry)]
     rest = _unaliased(operands[record.carries :])
     if record.xs:
         return _scan(context, record, carry, rest[: record.xs], rest[record.xs :])
@@ -143,12 +145,16 @@ def _function(graph: Graph, outer: _Context) -> Callable[..., tuple[Tensor, ...]
         results = evaluate(
             graph, args[:split], partial(_run, context), apply=_apply, constant=partial(_resolve, context.sizes)
         )
-        return tuple(_fresh(result) for result in results)
+        firsts = _firsts(results)
+        return tuple(_fresh(result if first else _recomputed(result)) for result, first in zip(results, firsts))
 
     return function
 
 
 def _apply(node: Node, target: Any, args: Any, kwargs: Any) -> Any:
+    if target is torch.ops.aten._native_batch_norm_legit_functional.default and _torch.is_exporting():
+        # Every float that an earlier stock loop returns requires grad, and BatchNorm refuses such statistics.
+        args = (*args[:3], args[3].detach(), args[4].detach(), *args[5:])
     result = target(*args, **kwargs)
     if target is torch.ops.aten.bitwise_xor.Tensor and result.dim() == 0 and not _torch.is_exporting():
         # Inductor inlines pointwise calls as a tree, which is exponential in the rounds of the random hash.
@@ -167,9 +173,27 @@ def _fresh(tensor: Tensor) -> Tensor:
 
 def _unaliased(tensors: Sequence[Tensor]) -> list[Tensor]:
     """The operators refuse inputs that share memory, even if nothing writes them."""
+    return [tensor if first else tensor.clone() for tensor, first in zip(tensors, _firsts(tensors))]
+
+
+def _firsts(tensors: Sequence[Tensor]) -> list[bool]:
+    """For each tensor, whether none before it shares its memory."""
     seen: dict[int, int] = {}
-    first = [seen.setdefault(_torch.storage_of(tensor), i) for i, tensor in enumerate(tensors)]
-    return [tensor if first[i] == i else tensor.clone() for i, tensor in enumerate(tensors)]
+    return [seen.setdefault(_torch.storage_of(tensor), i) == i for i, tensor in enumerate(tensors)]
+
+
+def _recomputed(tensor: Tensor) -> Tensor:
+    """Inductor 2.9 drops a plain copy, and then refuses two results that are one buffer."""
+    return torch.where(tensor.new_ones((), dtype=torch.bool), tensor, tensor)
+
+
+@cache
+def _opaque_copy() -> Any:
+    """A copy that no pass drops, or merges with one that has another position."""
+    schema = "(Tensor tensor, int position) -> Tensor"
+    copy = torch.library.custom_op("hopcompat::copy", lambda t, _: _fresh(t), mutates_args=(), schema=schema)
+    copy.register_fake(lambda tensor, _: _fresh(tensor))
+    return copy
 
 
 def _symbols(record: Record, operands: Sequence[Tensor]) -> Symbols:

@@ -74,12 +74,12 @@ class Change:
 
 
 class Closure:
-    def __init__(self, roots: Iterable[Any]) -> None:
+    def __init__(self, roots: Iterable[Any], name: str = "body") -> None:
         self.names: dict[int, str] = {}
         self.tensors: list[Tensor] = []
         self.modules: list[torch.nn.Module] = []
         self._undo: list[Callable[[], Iterable[Change]]] = []
-        self._queue = collections.deque((root, "body") for root in roots)
+        self._queue = collections.deque((root, name) for root in roots)
         self._alive = []
         with _torch.disable_torch_function():
             while self._queue:  # breadth first, so that each thing gets its shortest name

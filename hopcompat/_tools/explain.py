@@ -100,7 +100,7 @@ def explain(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Explanation:
             last.update(lowerings=session.inner, refusal=session.refusal)
         return [], None
 
-    closure, note = Closure([fn, args, kwargs]), ""
+    closure, note = Closure([fn, args, kwargs], "self"), ""
     # Outside a loop anything goes, so only the loops' own errors count.
     try:
         capture(Call("explain", [whole], index=torch.zeros(())), closure.names, closure.restore)
@@ -110,10 +110,12 @@ def explain(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Explanation:
         note = f"Tracing stopped outside any loop, {str(error).splitlines()[-1].strip()}. Later loops are not shown."
     finally:
         closure.restore()
-    return Explanation([site for lowering in last["lowerings"] for site in _sites(lowering, 0)], note)
+    # Seen from `fn`, a tensor has its whole module path. A body may know it only as `f.weight`.
+    names = {key: name for key, name in closure.names.items() if not name.startswith("self[")}
+    return Explanation([site for lowering in last["lowerings"] for site in _sites(lowering, 0, names)], note)
 
 
-def _sites(lowering: Lowering, depth: int) -> Iterator[Site]:
+def _sites(lowering: Lowering, depth: int, names: dict[int, str]) -> Iterator[Site]:
     from hopcompat._capture.variables import Role
 
     call, traces = lowering.call, lowering.captured.traces
@@ -129,13 +131,14 @@ def _sites(lowering: Lowering, depth: int) -> Iterator[Site]:
             role = "written" if changes else "read"
         writes = dict.fromkeys(write for trace in traces for write in trace.written.get(variable, ()))
         like = torch.empty(variable.spec.shape, dtype=variable.spec.dtype, device="meta")
-        items.append(Item(role, variable.name, describe(like).removesuffix(" on meta"), like.nbytes, tuple(writes)))
+        name = names.get(id(variable.source), variable.name) if variable.role is Role.CAPTURED else variable.name
+        items.append(Item(role, name, describe(like).removesuffix(" on meta"), like.nbytes, tuple(writes)))
     items.sort(key=lambda item: ["carry", "xs", "written", "rebound", "read"].index(item.role))
     saved = 0 if lowering.plan is None else lowering.plan.saved_bytes(call.xs[0].shape[0] if call.xs else 0)
     yield Site(call.label, lowering.line, depth, items, carried, saved, lowering.record.graphs)
     for trace in traces:
         for inner in trace.inner:
-            yield from _sites(inner, depth + 1)
+            yield from _sites(inner, depth + 1, names)
 
 
 def _short(line: str) -> str:
