@@ -38,6 +38,8 @@ class WriteCarriesInPlace(CustomGraphPass):
                 continue
             position = 1 if loop.target is higher_order.scan else 2
             body: GraphModule = getattr(graph.owning_module, loop.args[position - 1].target)
+            if _has_control_flow(body.graph) or not _is_outermost(graph):
+                continue  # Inductor cannot follow a write across the levels.
             carries = list(loop.args[position])
             for i, carry in enumerate(carries):
                 if _write_in_place(body.graph, i):
@@ -48,6 +50,15 @@ class WriteCarriesInPlace(CustomGraphPass):
                         carries[i].meta["val"] = carry.meta["val"].clone()
             loop.update_arg(position, type(loop.args[position])(carries))
             body.recompile()
+
+
+def _has_control_flow(graph: Graph) -> bool:
+    return any(getattr(node.target, "namespace", None) == "higher_order" for node in graph.nodes)
+
+
+def _is_outermost(graph: Graph) -> bool:
+    """Inductor has noted, in the outermost graph only, which results the user sees."""
+    return "user_visible_output_idxs" in graph.find_nodes(op="output")[0].meta
 
 
 def _write_in_place(body: Graph, position: int) -> bool:
