@@ -57,6 +57,7 @@ _PRIVATE: dict[str, tuple[str, ...]] = {
     "compile_fx_inner": ("torch._inductor.compile_fx:compile_fx_inner",),
     "CustomGraphPass": ("torch._inductor.custom_graph_pass:CustomGraphPass",),
     "hash_of_files": ("torch._inductor.custom_graph_pass:get_hash_for_files",),
+    "scans_to_while_loops": ("torch._inductor.fx_passes.post_grad:decompose_scan_to_while_loop",),
     "lookup_backend": ("torch._dynamo:lookup_backend",),
     # Calls that no mode sees, which are redirected while a body is traced
     "SingleLevelFunction": ("torch.autograd.function:_SingleLevelFunction",),

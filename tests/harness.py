@@ -17,6 +17,9 @@ ON_XLA = DEVICE == "xla"
 if ON_XLA:
     import torch_xla
 
+# Exported and fx graphs hold stock operators, which torch_xla does not run rightly.
+STOCK_DEVICE = "cpu" if ON_XLA else DEVICE
+
 # The target that lowers without a compiler, and then all of this device's.
 LOWERED = "xla" if ON_XLA else "lowered"
 TARGETS = ["xla", "openxla"] if ON_XLA else ["eager", "lowered", "aot_eager", "export", "inductor"]

@@ -40,9 +40,10 @@ def caches(m, x, given):
         late, written, total = c
         m.cache[i] = m.cache[i - 1] + x
         written[i] = written[i - 1] * 2 + x
-        return late.index_put((i.reshape(1),), total), written, total + late.sum(0) + written.sum(0)
+        return (late.index_put((i.reshape(1),), total), written, total + late.sum(0) + written.sum(0)), x * i
 
-    return m.ops.fori_loop(0, 5, step, (given, given, x)), given * 1
+    # The carries, the cache and the outputs have one shape, so that only their values show a mix-up.
+    return m.ops.scan(lambda c, i: step(i, c), (given, given, x), torch.arange(5, device=x.device)), given * 1
 
 
 def test_carries_are_written_in_place_only_where_nothing_needs_the_old_value(monkeypatch):

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.fx import Graph, GraphModule, Node
 
-from hopcompat._torch import CustomGraphPass, hash_of_files, inductor_loops_are_repaired
+from hopcompat._torch import CustomGraphPass, hash_of_files, inductor_loops_are_repaired, scans_to_while_loops
 
 aten = torch.ops.aten
 
@@ -32,15 +32,16 @@ class WriteCarriesInPlace(CustomGraphPass):
         return hash_of_files((__file__,))
 
     def __call__(self, graph: Graph) -> None:
-        higher_order = torch.ops.higher_order
-        for loop in list(graph.nodes):
-            if loop.target not in (higher_order.while_loop, higher_order.scan):
+        # Inductor cannot follow a write across levels of control flow.
+        if not _is_outermost(graph):
+            return
+        module: Any = graph.owning_module
+        scans_to_while_loops(module)
+        for loop in graph.find_nodes(op="call_function", target=torch.ops.higher_order.while_loop):
+            test, body = (getattr(module, node.target) for node in loop.args[:2])
+            if _has_control_flow(body.graph):
                 continue
-            position = 1 if loop.target is higher_order.scan else 2
-            body: GraphModule = getattr(graph.owning_module, loop.args[position - 1].target)
-            if _has_control_flow(body.graph) or not _is_outermost(graph):
-                continue  # Inductor cannot follow a write across the levels.
-            carries = list(loop.args[position])
+            carries = list(loop.args[2])
             for i, carry in enumerate(carries):
                 if _write_in_place(body.graph, i):
                     # Inductor has dropped the copy that made this carry the loop's own.
@@ -48,8 +49,35 @@ class WriteCarriesInPlace(CustomGraphPass):
                         carries[i] = graph.call_function(aten.clone.default, (carry,))
                     with carry.meta["val"].fake_mode:
                         carries[i].meta["val"] = carry.meta["val"].clone()
-            loop.update_arg(position, type(loop.args[position])(carries))
-            body.recompile()
+            loop.update_arg(2, tuple(carries))
+            _order_by_first_write(loop, test, body)
+
+
+def _order_by_first_write(loop: Any, test: GraphModule, body: GraphModule) -> None:
+    """Inductor hands out the written carries in the order of their writes, whatever their positions (2.13)."""
+    carries = body.graph.find_nodes(op="placeholder")[: len(loop.args[2])]
+    owners = {alias: i for i, carry in enumerate(carries) for alias in _aliases(carry)}
+    writes = [node for node in body.graph.nodes if node.target in (aten.copy_.default, aten.index_put_.default)]
+    written = list(dict.fromkeys(owners[node.args[0]] for node in writes if node.args[0] in owners))
+    order = written + [i for i in range(len(carries)) if i not in written]
+
+    def ordered(items: Any) -> tuple[Any, ...]:
+        return tuple(items[i] for i in order)
+
+    output: Any = body.graph.find_nodes(op="output")[0]
+    output.args = (ordered(output.args[0]),)
+    if "original_output_strides" in output.meta:
+        output.meta["original_output_strides"] = list(ordered(output.meta["original_output_strides"]))
+    for module in (test, body):
+        inputs = [node for node in module.graph.nodes if node.op == "placeholder"]
+        for node in reversed(ordered(inputs)):
+            if node is not (first := next(iter(module.graph.nodes))):
+                first.prepend(node)
+        module.recompile()
+    loop.update_arg(2, ordered(loop.args[2]))
+    loop.meta["val"] = ordered(loop.meta["val"])
+    for user in list(loop.users):
+        user.update_arg(1, order.index(user.args[1]))
 
 
 def _has_control_flow(graph: Graph) -> bool:

@@ -65,10 +65,7 @@ def _run(context: _Context, record: Record, operands: Sequence[Tensor]) -> list[
 
 def _loop(context: _Context, record: Loop, operands: Sequence[Tensor]) -> list[Tensor]:
     carry = [_fresh(tensor) for tensor in operands[: record.carries]]
-    # In Inductor's C++, the results of no trips are the inputs themselves, and it reuses the memory of both (2.16).
-    # It never reuses what an opaque call returned.
-    compiling = _torch.fake_mode() is not None and not _torch.is_exporting()
-    if compiling and ((_settings.is_tuned() and not record.xs) or not _torch.inductor_loops_are_repaired()):
+    if _torch.fake_mode() is not None and not _torch.is_exporting() and not _torch.inductor_loops_are_repaired():
         carry = [_opaque_copy()(tensor, position) for position, tensor in enumerate(carry)]
     rest = _unaliased(operands[record.carries :])
     if record.xs:
@@ -79,9 +76,9 @@ def _loop(context: _Context, record: Loop, operands: Sequence[Tensor]) -> list[T
         return tuple(_torch.while_loop_op(_first, step, args[:n], args[n:]))
 
     args = (*carry, *rest, *context.sizes.values())
-    if not _torch.is_exporting():
+    if not (_torch.is_exporting() or _settings.is_tuned()):
         return list(repeat(*args))
-    # An exported program can hold no opaque call, so for AOTInductor a loop of no trips is never entered.
+    # In Inductor's C++, the results of no trips are the inputs themselves, and it reuses the memory of both (2.16).
     return list(_torch.cond_op(carry[0].clone(), repeat, lambda *args: tuple(map(_fresh, args[:n])), args))
 
 

@@ -27,7 +27,7 @@ _TRIP_BUDGET = 32
 
 
 def stored(tensor: Tensor) -> Tensor:
-    """The same tensor, which Inductor now keeps in memory and does not inline into its readers."""
+    """The same tensor, which Inductor now keeps in memory and does not inline. Not for a view: it loses its offset."""
     tensor = tensor.contiguous()
     return tensor.as_strided(tensor.shape, tensor.stride())
 
@@ -42,7 +42,7 @@ def tuned(loop: Loop, operands: Sequence[Tensor], run: Run) -> tuple[Loop, list[
 
         def apply(node: Node, target: Any, args: Any, kwargs: Any) -> Any:
             if target in (aten.mm.default, aten.addmm.default) and not kwargs:
-                return _product(target, args)
+                return _product(target, args, node.args[-2:])
             if target is aten.tanh.default and args[0].dtype == torch.float32:
                 return _tanh(args[0])
             return target(*args, **kwargs)
@@ -65,17 +65,21 @@ def _steps_per_trip(loop: Loop) -> int:
     return 2 ** int(math.log2(min(8, max(1, _TRIP_BUDGET // max(1, len(work))))))
 
 
-def _product(target: Any, args: Any) -> Tensor:
+def _product(target: Any, args: Any, sources: Any) -> Tensor:
     *bias, a, b = args
     if a.dtype not in (torch.float32, torch.float64) or not 0 < a.numel() * b.shape[1] <= _SMALL_PRODUCT:
         return target(*args)
     # Inductor would otherwise compute the factors again for each element. A constant's copy is hoisted.
-    a, b = stored(a), stored(b)
+    a, b = (stored(t) if _is_computed(source) else t.contiguous() for t, source in zip((a, b), sources))
     # Four terms at a time, so that the additions do not all wait for one another.
     ways = 4 if a.shape[1] % 4 == 0 else 1
     terms = [a[:, way::ways].unsqueeze(2) * b[way::ways] for way in range(ways)]
     product = (terms[0] if ways == 1 else (terms[0] + terms[1]) + (terms[2] + terms[3])).sum(1)
     return product + bias[0] if bias else product
+
+
+def _is_computed(node: Any) -> bool:
+    return torch.Tag.pointwise in getattr(node.target, "tags", ()) and node.target is not aten.clone.default
 
 
 def _tanh(x: Tensor) -> Tensor:
