@@ -9,7 +9,7 @@ import sys
 import pytest
 import torch
 from cases import OPERATORS, STATE, Reversed, crossed
-from harness import DEVICE, Fn, assert_same, reference, state, to
+from harness import STOCK_DEVICE, Fn, assert_same, reference, state, to
 from torch import nn
 
 import hopcompat as hc
@@ -35,7 +35,7 @@ def assert_follows(module, model, args, calls=3):
     twin = reference(model).cpu()
     with torch.no_grad():
         for call in range(calls):
-            assert_same(module(*to(args, DEVICE)), twin(*to(args, "cpu")), f"call {call}, output")
+            assert_same(module(*to(args, STOCK_DEVICE)), twin(*to(args, "cpu")), f"call {call}, output")
             assert_same(state(module), state(twin), f"call {call}, state")
 
 
@@ -50,9 +50,9 @@ def written_buffers(model, args):
 
 def check(model, args):
     """The program, its saved form and its decomposed form all follow the model, which stays as it was."""
-    model = model.to(DEVICE)
+    model = model.to(STOCK_DEVICE)
     before, attributes = copy.deepcopy(state(model)), [set(vars(module)) for module in model.modules()]
-    program = hc.export(model, to(args, DEVICE))
+    program = hc.export(model, to(args, STOCK_DEVICE))
     assert type(program) is torch.export.ExportedProgram
     assert program.state_dict.keys() == model.state_dict().keys()
     assert_follows(pruned(reloaded(program)), model, args)
@@ -165,9 +165,9 @@ def test_buffer_also_held_in_a_list():
         m.total.add_(x)
         return m.listed[0] * 2
 
-    model = Fn(forward, total=torch.zeros(3)).to(DEVICE)
+    model = Fn(forward, total=torch.zeros(3)).to(STOCK_DEVICE)
     model.listed = [model.total]
-    program, x = hc.export(model, (torch.ones(3, device=DEVICE),)), torch.ones(3, device=DEVICE)
+    program, x = hc.export(model, (torch.ones(3, device=STOCK_DEVICE),)), torch.ones(3, device=STOCK_DEVICE)
     module = reloaded(program.run_decompositions()).module()
     assert [module(x)[0].item() for _ in range(2)] == [2, 4]
 
@@ -177,7 +177,7 @@ def test_non_persistent_buffer_and_shared_buffer_that_is_only_read():
         m.hidden.add_(1)
         return x * m.hidden + m.a + m.b
 
-    table = torch.rand(3, device=DEVICE)
+    table = torch.rand(3, device=STOCK_DEVICE)
     model = Fn(forward, a=table, b=table)
     model.register_buffer("hidden", torch.zeros(()), persistent=False)
     program = check(model, (torch.randn(3),))
@@ -195,13 +195,13 @@ class Recurrent(nn.Module):
 
 
 def test_keywords_and_dynamic_shapes():
-    model, batch = Recurrent().to(DEVICE), torch.export.Dim("batch", min=2)
+    model, batch = Recurrent().to(STOCK_DEVICE), torch.export.Dim("batch", min=2)
     shapes = {"xs": {0: torch.export.Dim("length", min=2), 1: batch}, "start": {0: batch}}
-    xs = torch.randn(5, 4, 3, device=DEVICE)
+    xs = torch.randn(5, 4, 3, device=STOCK_DEVICE)
     module = reloaded(hc.export(model, (xs,), {"start": xs[0].clone()}, dynamic_shapes=shapes)).module()
     with torch.no_grad():
         for length, size in [(2, 7), (6, 5)]:
-            xs, start = torch.randn(length, size, 3, device=DEVICE), torch.randn(size, 3, device=DEVICE)
+            xs, start = torch.randn(length, size, 3, device=STOCK_DEVICE), torch.randn(size, 3, device=STOCK_DEVICE)
             assert_same(module(xs, start=start), model(xs, start=start))
             assert_same(state(module), state(model))
 
@@ -270,8 +270,10 @@ with torch.no_grad():
 def test_runs_without_hopcompat(tmp_path):
     model, args = crossed("while_loop", "batch_norm_cumulative")
     twin = reference(model)
-    torch.export.save(hc.export(model.to(DEVICE), to(args, DEVICE)).run_decompositions(), tmp_path / "program.pt2")
-    torch.save(to(args, DEVICE), tmp_path / "args.pt")
+    torch.export.save(
+        hc.export(model.to(STOCK_DEVICE), to(args, STOCK_DEVICE)).run_decompositions(), tmp_path / "program.pt2"
+    )
+    torch.save(to(args, STOCK_DEVICE), tmp_path / "args.pt")
     subprocess.run([sys.executable, "-c", WITHOUT_HOPCOMPAT], cwd=tmp_path, check=True)
     outputs, final = torch.load(tmp_path / "results.pt")
     assert_same(outputs, [twin(*args) for _ in range(2)])
@@ -289,7 +291,7 @@ def test_aotinductor_package_keeps_state(tmp_path):
 
     model, x = Fn(forward, f=STATE["batch_norm_1d"].build()), torch.randn(4, 3)
     twin = reference(model)
-    program = hc.export(model.to(DEVICE), to((x, torch.tensor(3)), DEVICE))
+    program = hc.export(model.to(STOCK_DEVICE), to((x, torch.tensor(3)), STOCK_DEVICE))
     # Without it, 2.9 turns a 0-d buffer into a literal, and then raises on the write.
     configs = {"always_keep_tensor_constants": True} if torch.__version__ < "2.13" else {}
     path = str(tmp_path / "model.pt2")
@@ -297,12 +299,12 @@ def test_aotinductor_package_keeps_state(tmp_path):
     package = torch._inductor.aoti_load_package(path)
     for trips in (3, 0, 2):
         args = x, torch.tensor(trips)
-        assert_same(tuple(package(*to(args, DEVICE))), twin(*args), f"{trips} trips")
+        assert_same(tuple(package(*to(args, STOCK_DEVICE))), twin(*args), f"{trips} trips")
 
 
 def gradient_through_a_loaded_program(forward):
-    model = Fn(forward, w=nn.Parameter(torch.tensor(2.0))).to(DEVICE)
-    h = torch.ones((), device=DEVICE, requires_grad=True)
+    model = Fn(forward, w=nn.Parameter(torch.tensor(2.0))).to(STOCK_DEVICE)
+    h = torch.ones((), device=STOCK_DEVICE, requires_grad=True)
     module = reloaded(hc.export(model, (h,))).module()
     module(h).backward()
     return module.w.grad.item()

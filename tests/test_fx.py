@@ -8,7 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from cases import BODIES, OPERATORS, STATE, crossed
-from harness import DEVICE, Model, assert_same, gradients, loss, reference, state, to
+from harness import STOCK_DEVICE, Model, assert_same, gradients, loss, reference, state, to
 from torch import nn
 
 import hopcompat as hc
@@ -39,7 +39,7 @@ class UnpackedBody(Model):
 
 def assert_follows(traced, twin, args, modes=(True, False, True)):
     for number, mode in enumerate(modes):
-        ours, theirs = to(args, DEVICE), to(args, DEVICE)
+        ours, theirs = to(args, STOCK_DEVICE), to(args, STOCK_DEVICE)
         torch.manual_seed(number)
         actual = traced.train(mode)(*ours)
         torch.manual_seed(number)
@@ -57,7 +57,7 @@ def loss_of(outputs):
 
 
 def check(model, args):
-    model = model.to(DEVICE)
+    model = model.to(STOCK_DEVICE)
     twin, attributes = reference(model), [set(vars(module)) for module in model.modules()]
     traced = hc.fx.symbolic_trace(model)
     assert isinstance(traced, torch.fx.GraphModule)
@@ -140,7 +140,7 @@ def loop_model():
 
 @pytest.mark.parametrize("nested", [False, True])
 def test_a_copy_with_dead_code_removed_has_its_own_state(nested):
-    model = (nn.Sequential(loop_model()) if nested else loop_model()).to(DEVICE)
+    model = (nn.Sequential(loop_model()) if nested else loop_model()).to(STOCK_DEVICE)
     twin, before = reference(model), copy.deepcopy(state(model))
     traced = copy.deepcopy(hc.fx.symbolic_trace(model))
     traced.graph.eliminate_dead_code()
@@ -168,13 +168,19 @@ def writes(m, x):
     for buffer in m.buffers():
         buffer.add_(1)
     m.listed[0].add_(2)
-    total = torch.zeros(3, device=DEVICE)
+    total = torch.zeros(3, device=STOCK_DEVICE)
     total.add_(x.sum(0))
-    return F.dropout(x, 0.5, m.training) * m.count + m.table.sum(0) + m.listed[0] + total + torch.rand(3, device=DEVICE)
+    return (
+        F.dropout(x, 0.5, m.training) * m.count
+        + m.table.sum(0)
+        + m.listed[0]
+        + total
+        + torch.rand(3, device=STOCK_DEVICE)
+    )
 
 
 def test_writes_and_draws_that_stock_tracing_loses():
-    model = Wrapped(writes, count=torch.tensor(0), table=torch.ones(2, 3), listed=[torch.zeros(3, device=DEVICE)])
+    model = Wrapped(writes, count=torch.tensor(0), table=torch.ones(2, 3), listed=[torch.zeros(3, device=STOCK_DEVICE)])
     assert called(check(model, (torch.randn(4, 3),))) == []
 
 
@@ -236,7 +242,7 @@ def test_hooks_still_run():
 
 
 def test_pickling_keeps_the_modes():
-    model = nn.Sequential(norms(), Wrapped(dropout)).to(DEVICE)
+    model = nn.Sequential(norms(), Wrapped(dropout)).to(STOCK_DEVICE)
     assert_follows(pickle.loads(pickle.dumps(hc.fx.symbolic_trace(model))), model, images())
 
 
@@ -249,14 +255,14 @@ def dropout(m, x):
 
 def backbone():
     stage = functools.partial(nn.Conv2d, 2, 2, 1)
-    return nn.Sequential(*(nn.Sequential(stage(), Norm(2), nn.ReLU(inplace=True)) for _ in range(3))).to(DEVICE)
+    return nn.Sequential(*(nn.Sequential(stage(), Norm(2), nn.ReLU(inplace=True)) for _ in range(3))).to(STOCK_DEVICE)
 
 
 @pytest.mark.parametrize("example", [False, True])
 def test_features(example):
     model = backbone()
     twin = copy.deepcopy(model)
-    options = {"example_args": to(images(), DEVICE)} if example else {}
+    options = {"example_args": to(images(), STOCK_DEVICE)} if example else {}
     extractor = hc.fx.feature_extractor(model, {"1": "late", "0.1": "early"}, **options)
     assert isinstance(extractor, torch.fx.GraphModule) != example
     assert list(extractor.state_dict()) == list(model.state_dict())
