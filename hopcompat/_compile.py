@@ -16,7 +16,7 @@ from hopcompat import _requirements, _settings, _torch
 def compile(fn: Callable[..., Any] | None = None, **kwargs: Any) -> Any:
     """`torch.compile(fn, **kwargs)`, set up so that loops run fastest. No global setting changes.
 
-    On the CPU and on CUDA the loop itself becomes C++, with its steps tuned for it. On XLA the whole call is traced
+    On the CPU and on CUDA steps are tuned, and scans themselves become C++. On XLA the whole call is traced
     once. `mode` and `options` add to ours. With a `backend` this is plain `torch.compile`.
     """
     if fn is None:
@@ -41,9 +41,10 @@ class _Backend:
             return _torch.lookup_backend("openxla")(graph, inputs)
         _requirements.cpp_compiler()
         from hopcompat._backends import cuda_graphs, inductor
+        from hopcompat._lowering.dynamo import holds_only_scans
 
-        has_loop = any(node.target is _torch.dynamo_bypassing_wrapper for node in graph.graph.nodes)
-        options = {**inductor.options(has_loop), **_torch.mode_options(self.mode or "default"), **self.options}
+        scans_only = holds_only_scans(graph)
+        options = {**inductor.options(scans_only), **_torch.mode_options(self.mode or "default"), **self.options}
         with _settings.tuning():
-            inner = cuda_graphs.compile_inner if has_loop and "cuda" in devices else _torch.compile_fx_inner
+            inner = cuda_graphs.compile_inner if scans_only and "cuda" in devices else _torch.compile_fx_inner
             return _torch.compile_fx(graph, inputs, inner, config_patches=options)

@@ -343,6 +343,15 @@ def scan_of_a_length(m, x, xs, n):
 
 
 @body()
+def carries_change_places(m, x, xs, n):
+    def step(c, row):
+        a, b, view = c
+        return (b, m.f(a + row + view.t()), a.t()), b
+
+    return m.ops.scan(step, (x, x.sin(), x.t()), xs), m.ops.fori_loop(0, 3, lambda i, c: c[::-1], (x, x.cos()))
+
+
+@body()
 def one_carry_and_nothing_else(m, x, xs, n):
     return m.ops.fori_loop(0, 4, lambda i, h: h.sin(), x.detach()) * x
 

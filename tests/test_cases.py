@@ -20,6 +20,7 @@ SLOW_BODIES = (
     "scan_with_checkpoints",
     "one_carry_and_nothing_else",
     "zero_trips",
+    "carries_change_places",
     "carries_unchanged_ignored_twice_and_viewed",
 )
 

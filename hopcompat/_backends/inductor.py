@@ -12,14 +12,12 @@ from hopcompat._torch import CustomGraphPass, hash_of_files, inductor_loops_are_
 aten = torch.ops.aten
 
 
-def options(has_loop: bool) -> dict[str, Any]:
-    if not has_loop:
-        return {}
-    return {
-        "cpp_wrapper": inductor_loops_are_repaired(),  # The loop itself is C++.
-        "cpp.enable_floating_point_contract_flag": "fast",  # fused multiply-add, as BLAS uses
-        "post_grad_custom_post_pass": WriteCarriesInPlace(),
-    }
+def options(scans_only: bool) -> dict[str, Any]:
+    """Inductor's C++ wrapper gives wrong numbers for some while loops, such as one of no trips (2.13, 2.16)."""
+    always = {"cpp.enable_floating_point_contract_flag": "fast"}  # fused multiply-add, as BLAS uses
+    if not scans_only:
+        return always
+    return {**always, "cpp_wrapper": inductor_loops_are_repaired(), "post_grad_custom_post_pass": WriteCarriesInPlace()}
 
 
 class WriteCarriesInPlace(CustomGraphPass):

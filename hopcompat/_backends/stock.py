@@ -76,9 +76,9 @@ def _loop(context: _Context, record: Loop, operands: Sequence[Tensor]) -> list[T
         return tuple(_torch.while_loop_op(_first, step, args[:n], args[n:]))
 
     args = (*carry, *rest, *context.sizes.values())
-    if not (_torch.is_exporting() or _settings.is_tuned()):
+    if not _torch.is_exporting():
         return list(repeat(*args))
-    # In Inductor's C++, the results of no trips are the inputs themselves, and it reuses the memory of both (2.16).
+    # In AOTInductor, the results of no trips are the inputs themselves, and it reuses the memory of both (2.16).
     return list(_torch.cond_op(carry[0].clone(), repeat, lambda *args: tuple(map(_fresh, args[:n])), args))
 
 
@@ -145,7 +145,7 @@ def _function(graph: Graph, outer: _Context) -> Callable[..., tuple[Tensor, ...]
         results = evaluate(
             graph, args[:split], partial(_run, context), apply=_apply, constant=partial(_resolve, context.sizes)
         )
-        firsts = _firsts(results)
+        firsts = _firsts([*args[:split], *results])[split:]
         return tuple(_fresh(result if first else _recomputed(result)) for result, first in zip(results, firsts))
 
     return function
@@ -183,7 +183,12 @@ def _firsts(tensors: Sequence[Tensor]) -> list[bool]:
 
 
 def _recomputed(tensor: Tensor) -> Tensor:
-    """Inductor 2.9 drops a plain copy, and then refuses two results that are one buffer."""
+    """A copy that Inductor does not drop.
+
+    Without it, Inductor overwrites a carry that a later result is a view of, and 2.9 refuses one buffer twice.
+    """
+    if tensor.dtype == torch.bool:  # ONNX Runtime has no `Where` for them.
+        return tensor | tensor
     return torch.where(tensor.new_ones((), dtype=torch.bool), tensor, tensor)
 
 
