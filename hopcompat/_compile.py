@@ -40,11 +40,10 @@ class _Backend:
         if "xla" in devices:
             return _torch.lookup_backend("openxla")(graph, inputs)
         _requirements.cpp_compiler()
-        from hopcompat._backends import cuda_graphs, inductor
+        from hopcompat._backends import inductor
         from hopcompat._lowering.dynamo import holds_only_scans
 
-        scans_only = holds_only_scans(graph)
-        options = {**inductor.options(scans_only), **_torch.mode_options(self.mode or "default"), **self.options}
+        ours = inductor.options(holds_only_scans(graph))
+        options = {**ours, **_torch.mode_options(self.mode or "default"), **self.options}
         with _settings.tuning():
-            inner = cuda_graphs.compile_inner if scans_only and "cuda" in devices else _torch.compile_fx_inner
-            return _torch.compile_fx(graph, inputs, inner, config_patches=options)
+            return _torch.compile_fx(graph, inputs, config_patches=options)

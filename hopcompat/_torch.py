@@ -54,7 +54,6 @@ _PRIVATE: dict[str, tuple[str, ...]] = {
     # Inductor
     "compile_fx": ("torch._inductor.compile_fx:compile_fx",),
     "mode_options": ("torch._inductor:list_mode_options",),
-    "compile_fx_inner": ("torch._inductor.compile_fx:compile_fx_inner",),
     "CustomGraphPass": ("torch._inductor.custom_graph_pass:CustomGraphPass",),
     "hash_of_files": ("torch._inductor.custom_graph_pass:get_hash_for_files",),
     "scans_to_while_loops": ("torch._inductor.fx_passes.post_grad:decompose_scan_to_while_loop",),

@@ -7,7 +7,7 @@ from harness import DEVICE, ON_XLA, Fn, assert_same, compare, lowerings, referen
 from torch import nn
 
 import hopcompat as hc
-from hopcompat._backends import cuda_graphs, inductor, tuning
+from hopcompat._backends import inductor, tuning
 
 
 def cell(m, h, xs):
@@ -19,14 +19,11 @@ def cell(m, h, xs):
 
 
 @pytest.mark.parametrize("grad", [False, True])
-def test_small_products_hoisting_unrolling_and_replay(grad, monkeypatch):
-    replays, replay = [], cuda_graphs._Replay._replay
-    monkeypatch.setattr(cuda_graphs._Replay, "_replay", lambda *args: replays.append(1) or replay(*args))
+def test_small_products_hoisting_and_unrolling(grad):
     bn = nn.BatchNorm1d(8)
     nn.init.constant_(bn.weight, 0.5)
     model = Fn(cell, linear=nn.Linear(8, 8, bias=False), gain=nn.Parameter(torch.zeros(8)), bn=bn)
     compare(model, (torch.randn(16, 8), torch.randn(7, 16, 8)), "tuned", grad=grad, calls=3)
-    assert len(replays) == (2 * (1 + grad) if DEVICE == "cuda" else 0)
 
 
 def test_the_inlined_tanh():
