@@ -6,8 +6,10 @@ import functools
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import DEVICE, LOWERED, ON_XLA, Fn, assert_same, compare
+from harness import DEVICE, LOWERED, ON_XLA, STOCK_DEVICE, Fn, assert_same, compare, reference, to
 from torch import nn
+from torch._dynamo.testing import CompileCounterWithBackend
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import hopcompat as hc
 
@@ -176,6 +178,38 @@ def layers_from_an_iterator_none_or_repeated(m, x, xs, n):
     return [m.ops.scan_layers(layers, x) for layers in stacks]
 
 
+@habit
+def results_and_operands_written_afterwards(m, x, xs, n):
+    start, operand = x * 2, x * 3
+    (looped,) = m.ops.while_loop(lambda h: h.abs().sum() < 0, lambda h: (h + 1,), (start,))
+    chosen = m.ops.cond(n < 0, torch.sin, lambda h: h.mul_(2), (operand,))
+    return looped.mul_(5), start.add_(1), chosen, operand
+
+
+@habit
+def carry_and_output_made_under_no_grad(m, x, xs, n):
+    def step(pair, row):
+        with torch.no_grad():
+            total, logged = pair[0] + row, m.linear(pair[1])
+        return (total, pair[1] * row), (pair[0] * pair[1], logged)
+
+    return m.ops.scan(step, (x, x.cos()), xs)
+
+
+@habit
+def map_accumulates_into_an_argument(m, x, xs, n):
+    total = x * 1
+    return m.ops.map(lambda row, into: into.add_(row) * 2, xs, total), total
+
+
+@habit
+def constant_selector_runs_one_branch_of_any_shape(m, x, xs, n):
+    def step(row):
+        return m.ops.cond(row.dim() == 1, torch.sin, torch.sum, (row,)), m.ops.switch(9, [torch.sum, m.linear], (row,))
+
+    return m.ops.map(step, xs)
+
+
 @pytest.mark.parametrize("target", [LOWERED] if ON_XLA else ["eager", LOWERED])
 @pytest.mark.parametrize("name", HABITS)
 def test_habit(name, target):
@@ -193,6 +227,61 @@ def test_nested_maps_leave_python():
     compare(*build(nested_maps_with_pytrees_and_arguments), "openxla" if ON_XLA else "export", calls=1)
 
 
+def sizes_choose_and_count(m, x, xs, n):
+    rows, steps = x.shape[0], xs.shape[0]
+    h = m.ops.cond(rows > steps, lambda: x + steps, lambda: x.new_ones(rows, 3))
+    h = m.ops.switch(rows - 5, [torch.sin, torch.cos, m.linear], (h,))
+    h, ys = m.ops.scan(lambda h, _: (h.sin(), h), h, None, length=steps)
+    return ys, m.ops.while_loop(lambda i, k, h: i < k, lambda i, k, h: (i + 2, k + 1, h.cos()), (0, rows, h))
+
+
+def data_chooses_and_counts(m, x, xs, n):
+    positive, k = x[x > 0], n.item()
+    h = m.ops.cond(positive.shape[0] > 8, lambda h: h + k, torch.cos, (positive,))
+    h = m.ops.switch(k - 2, [torch.sin, torch.cos], (h,))
+    i, h = m.ops.while_loop(lambda i, h: i > 1, lambda i, h: (i - 1, h.sin()), (k, h))
+    return h, x.new_ones(i.item() + 1)
+
+
+@pytest.mark.parametrize("target", ["aot_eager", "export"])
+@pytest.mark.parametrize("function", [sizes_choose_and_count, data_chooses_and_counts])
+@torch._dynamo.config.patch(capture_scalar_outputs=True, capture_dynamic_output_shape_ops=True)
+@torch.no_grad()
+def test_one_graph_serves_all_sizes(function, target):
+    model, small = build(function)
+    twin, model = reference(model), model.to(STOCK_DEVICE)
+    large = torch.randn(7, 3, requires_grad=True), torch.randn(6, 7, 3, requires_grad=True), torch.tensor(2)
+    if target == "export":
+        dynamic = torch.export.Dim.AUTO
+        shapes = (({0: dynamic}, {0: dynamic, 1: dynamic}, None),)
+        program = torch.export.export(model, to(small, STOCK_DEVICE), dynamic_shapes=shapes).module()
+    else:
+        torch._dynamo.reset()
+        counter = CompileCounterWithBackend(target)
+        program = torch.compile(model, backend=counter, dynamic=True, fullgraph=True)
+    for args in small, large:
+        assert_same(program(*to(args, STOCK_DEVICE)), twin(*args))
+    assert target == "export" or counter.frame_count == 1
+
+
+@pytest.mark.parametrize("mode", ["real", "symbolic"])
+def test_make_fx_keeps_both_branches_and_their_backward(mode):
+    def slope(pred, x):
+        return torch.autograd.grad(hc.cond(pred, torch.sin, torch.exp, (x,)).sum(), x)[0]
+
+    x, pred = torch.randn(3, device=STOCK_DEVICE, requires_grad=True), torch.tensor(True, device=STOCK_DEVICE)
+    graph = make_fx(slope, tracing_mode=mode)(pred, x)
+    assert_same([graph(pred, x), graph(~pred, x)], [x.cos(), x.exp()])
+
+
+def test_scan_of_no_steps_hands_on_the_gradient():
+    x = torch.randn(4, 3, device=DEVICE, requires_grad=True)
+    with hc.lowered():
+        final, ys = hc.scan(lambda h, _: (h.sin(), h), x, (), length=0)
+    final.sum().backward()
+    assert ys.shape == (0, 4, 3) and x.grad.eq(1).all()
+
+
 def repeat(step, x):
     return hc.fori_loop(0, 2, step, x)
 
@@ -204,6 +293,9 @@ REFUSED = {
     "item": (lambda x: repeat(lambda i, h: h + x[i.item()], x), "reads the value"),
     "masked_select": (lambda x: repeat(lambda i, h: h + h.masked_select(h > 0).sum(), x), "depends on the data"),
     "shapes of branches": (lambda x: hc.cond(x.sum() > 0, lambda: x[1:], lambda: x), "different things"),
+    "map writes its slice": (lambda x: hc.map(lambda row: row.add_(1), x), "writes to `xs`"),
+    "vmap": (torch.vmap(lambda x: repeat(lambda i, h: h.sin(), x)), "`torch.func` transform"),
+    "functionalize": (lambda x: torch.func.functionalize(hc.map)(torch.sin, x.cpu()), "`torch.func` transform"),
 }
 
 
