@@ -76,7 +76,7 @@ class Cell(Workload):
         def step(carry: Any, x: Tensor, w: list[Tensor]) -> Any:
             h, mean, var = norm(F.linear(carry[0] + x, w[0], w[1]), w[2], w[3], *carry[1:])
             h = torch.tanh(h)
-            return (h, mean, var), h.clone()
+            return (h.clone(), mean, var), h.clone()  # No result may be a tensor that backward saves.
 
         buffers: Any = [self.bn.running_mean, self.bn.running_var]
         start = torch.zeros_like(xs[0]), *(buffer.clone() for buffer in buffers)
@@ -141,7 +141,10 @@ class Stack(Workload):
             return (x + F.silu(y)).contiguous(), (mean, var)
 
         rows = [(b.conv.weight, b.bn.weight, b.bn.bias, b.bn.running_mean, b.bn.running_var) for b in self.blocks]
-        x, (means, variances) = scan(step, x, [torch.stack(column) for column in zip(*rows)])
+        columns = [torch.stack(column) for column in zip(*rows)]
+        if x.device.type == "xla":  # There every result must require grad.
+            columns = [column.requires_grad_() for column in columns]
+        x, (means, variances) = scan(step, x, columns)
         write([row[3] for row in rows] + [row[4] for row in rows], [*means.unbind(), *variances.unbind()])
         return x
 
@@ -161,7 +164,7 @@ class Decode(Workload):
         keys, values = put(keys, 0, i, k[None]), put(values, 0, i, v[None])
         scores = (keys @ q / 8).masked_fill(torch.arange(keys.shape[0], device=i.device) > i, -1e30)
         h = torch.tanh(scores.softmax(0) @ values)
-        return (h, keys, values), h.clone()
+        return (h, keys, values), h
 
     def start(self, xs: Tensor) -> Any:
         return (torch.zeros_like(xs[0]), torch.zeros_like(xs), torch.zeros_like(xs)), (
@@ -181,7 +184,11 @@ class Decode(Workload):
         return hc.scan(lambda c, x: self.step(c, x, weights, not torch.is_grad_enabled()), *self.start(xs))[1]
 
     def stock(self, scan: Scan, xs: Tensor) -> Tensor:
-        return threaded(scan, self.step, *self.start(xs), list(self.parameters()))[1]
+        def step(*args: Any) -> Any:
+            carry, y = self.step(*args)
+            return tuple(tensor.clone() for tensor in carry), y.clone()
+
+        return threaded(scan, step, *self.start(xs), list(self.parameters()))[1]
 
 
 class Rows(Workload):

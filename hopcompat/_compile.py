@@ -10,13 +10,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hopcompat import _requirements, _settings, _torch
+from hopcompat import _requirements, _torch
 
 
 def compile(fn: Callable[..., Any] | None = None, **kwargs: Any) -> Any:
     """`torch.compile(fn, **kwargs)`, set up so that loops run fastest. No global setting changes.
 
-    On the CPU and on CUDA steps are tuned, and scans themselves become C++. On XLA the whole call is traced
+    Caches are written in place, and on the CPU a loop of small steps becomes C++. On XLA the whole call is traced
     once. `mode` and `options` add to ours. With a `backend` this is plain `torch.compile`.
     """
     if fn is None:
@@ -40,10 +40,6 @@ class _Backend:
         if "xla" in devices:
             return _torch.lookup_backend("openxla")(graph, inputs)
         _requirements.cpp_compiler()
-        from hopcompat._backends import inductor
-        from hopcompat._lowering.dynamo import holds_only_scans
+        from hopcompat._backends.inductor.compilation import compile_graph
 
-        ours = inductor.options(holds_only_scans(graph))
-        options = {**ours, **_torch.mode_options(self.mode or "default"), **self.options}
-        with _settings.tuning():
-            return _torch.compile_fx(graph, inputs, config_patches=options)
+        return compile_graph(graph, inputs, {**_torch.mode_options(self.mode or "default"), **self.options})

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from hopcompat import _torch
+from hopcompat._backends.copies import fresh
 from hopcompat._errors import ArgumentError, StateError, describe, fail
 from hopcompat._operators import values
 from hopcompat._results import same_type
@@ -158,10 +159,10 @@ class _Body:
             # torch_xla's scan wants a derivative for every carry.
             encoded = tuple([torch.where(t.new_ones((), dtype=torch.bool), t, old) for t, old in zip(encoded, state)])
         # The stock operators refuse a result that aliases anything.
-        return encoded, pytree.tree_map_only(Tensor, _fresh, result)
+        return encoded, pytree.tree_map_only(Tensor, fresh, result)
 
     def _encode(self, state: State) -> tuple[Tensor, ...]:
-        return tuple([_fresh(_as_floats(t) if _needs_floats(t) else t) for t in state.values()])
+        return tuple([fresh(_as_floats(t) if _needs_floats(t) else t) for t in state.values()])
 
     def _decode(self, state: Any) -> State:
         own = self._modules.state()
@@ -212,10 +213,6 @@ def scan_body(*modules: nn.Module) -> Callable[[Callable[..., Any]], ScanBody]:
 
 def _numbered(modules: Sequence[nn.Module]) -> _Modules:
     return _Modules({str(number): module for number, module in enumerate(modules)})
-
-
-def _fresh(tensor: Tensor) -> Tensor:
-    return tensor.clone(memory_format=torch.contiguous_format)
 
 
 def _needs_floats(tensor: Tensor) -> bool:

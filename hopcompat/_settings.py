@@ -17,7 +17,8 @@ class _Settings(threading.local):
         self.lowered: bool | None = None  # False forbids what would otherwise be lowered for its `checkpoints`
         self.most_trips: int | None = None
         self.follows_assignments = False
-        self.tuned = False
+        self.backend: Callable[..., Any] | None = None
+        self.keeps_products = False
         self.diversion: Callable[..., Any] | None = None
         self.observers: tuple[Callable[[Any], None], ...] = ()
 
@@ -72,13 +73,22 @@ def loses_assignments() -> bool:
     return _torch.is_exporting() and not _settings.follows_assignments
 
 
-def tuning() -> contextlib.AbstractContextManager[None]:
-    """What is lowered goes to Inductor with `hopcompat.compile`'s options, and should be shaped for that."""
-    return _set("tuned", True)
+def using(backend: Callable[..., Any]) -> contextlib.AbstractContextManager[None]:
+    """Hand records to `backend(record, operands)`, as `hopcompat.compile` does while it compiles."""
+    return _set("backend", backend)
 
 
-def is_tuned() -> bool:
-    return _settings.tuned
+def backend() -> Callable[..., Any] | None:
+    return _settings.backend
+
+
+def keeping_products(wanted: bool) -> contextlib.AbstractContextManager[None]:
+    """Let a scan spend some memory, so that backward need not repeat its costliest calls."""
+    return _set("keeps_products", wanted)
+
+
+def keeps_products() -> bool:
+    return _settings.keeps_products
 
 
 def diverting(diversion: Callable[..., Any]) -> contextlib.AbstractContextManager[None]:

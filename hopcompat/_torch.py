@@ -54,9 +54,11 @@ _PRIVATE: dict[str, tuple[str, ...]] = {
     # Inductor
     "compile_fx": ("torch._inductor.compile_fx:compile_fx",),
     "mode_options": ("torch._inductor:list_mode_options",),
-    "CustomGraphPass": ("torch._inductor.custom_graph_pass:CustomGraphPass",),
-    "hash_of_files": ("torch._inductor.custom_graph_pass:get_hash_for_files",),
-    "scans_to_while_loops": ("torch._inductor.fx_passes.post_grad:decompose_scan_to_while_loop",),
+    "compile_fx_inner": ("torch._inductor.compile_fx:compile_fx_inner",),
+    "CppCodeCache": ("torch._inductor.codecache:CppCodeCache",),
+    "autograd_config": ("torch._functorch.config",),
+    "tracing_context": ("torch._guards:tracing",),
+    "TracingContext": ("torch._guards:TracingContext",),
     "lookup_backend": ("torch._dynamo:lookup_backend",),
     # Calls that no mode sees, which are redirected while a body is traced
     "SingleLevelFunction": ("torch.autograd.function:_SingleLevelFunction",),
@@ -112,6 +114,11 @@ def is_exporting() -> bool:
     return torch.compiler.is_exporting() and fake_mode() is not None
 
 
+def is_compiling() -> bool:
+    """Whether the graph being traced stays in this process, so that it may hold operators of ours."""
+    return fake_mode() is not None and not torch.compiler.is_exporting()
+
+
 def in_func_transform() -> bool:
     return torch._C._are_functorch_transforms_active()
 
@@ -147,6 +154,12 @@ def outer_modes_off() -> Iterator[None]:
             torch._C._pop_torch_function_stack()
         for mode in modes:
             torch._C._push_on_torch_function_stack(mode)
+
+
+def symint(shape_env: Any, symbol: Any) -> Any:
+    """The symbolic number for a sympy symbol. Without its example value, Inductor could not guard on it."""
+    examples = getattr(shape_env, "backed_var_to_val", None) or shape_env.var_to_val
+    return shape_env.create_symintnode(symbol, hint=int(examples[symbol]) if symbol in examples else None)
 
 
 def allow_item_in_this_compilation() -> None:
@@ -191,7 +204,10 @@ def full_precision(device: str) -> Iterator[None]:
 
 
 def version(tensor: Tensor) -> int:
-    return 0 if tensor.is_inference() else tensor._version
+    try:
+        return tensor._version
+    except RuntimeError:  # An inference tensor has none.
+        return 0
 
 
 def storage_of(tensor: Tensor) -> int:
@@ -271,7 +287,7 @@ def module_class(module: torch.nn.Module) -> type:
 
 
 def inductor_loops_are_repaired() -> bool:
-    """On 2.9 Inductor fails on carries that start equal, and its C++ wrapper on any scan. This method is newer."""
+    """On 2.9 Inductor fails on carries that start equal. This method is newer."""
     return hasattr(importlib.import_module("torch._inductor.ir").WhileLoop, "_maybe_wrap_as_tensor_box")
 
 

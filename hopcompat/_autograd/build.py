@@ -37,10 +37,6 @@ def switch(index: Tensor, branches: Sequence[Callable[[Tensors], Tensors]]) -> T
     return _run(Branch(tuple(graphs)), [index, *closure])
 
 
-def row(stack: Tensor, index: Tensor) -> Tensor:
-    return stack.index_select(0, index.to(stack.device).reshape(1)).squeeze(0)
-
-
 def _run(record: Record, operands: Tensors) -> Tensors:
     record, kept, _ = narrow(record, range(len(outputs(record.graphs[0]))))
     return run(record, [operands[i] for i in kept])

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.fx import Graph
 
+from hopcompat import _settings
 from hopcompat._autograd.branch import Recomputed
 from hopcompat._autograd.loop import Checkpointed, Stacked
 from hopcompat._autograd.schedule import DEFAULT_CHECKPOINTS
@@ -24,7 +25,7 @@ def make_plan(record: Record, vjps: Sequence[Graph], checkpoints: int | None) ->
     if isinstance(record, Branch):
         return Recomputed(record, vjps)
     if record.xs and checkpoints is None:
-        return Stacked(record, vjps[0])
+        return Stacked(record, vjps[0], _settings.keeps_products())
     return Checkpointed(record, vjps[0], checkpoints or DEFAULT_CHECKPOINTS)
 
 

@@ -10,11 +10,12 @@ from torch import Tensor
 from torch.fx import Graph
 
 from hopcompat._autograd import build, schedule
-from hopcompat._autograd.build import Tensors, row
+from hopcompat._autograd.build import Tensors
+from hopcompat._autograd.products import reusing_products
 from hopcompat._backends import run
 from hopcompat._ir.evaluate import evaluate
 from hopcompat._ir.passes import carries_feeding, extract, reads, select, without_cotangents
-from hopcompat._ir.records import Loop, inputs, outputs, spec
+from hopcompat._ir.records import Loop, counter_device, inputs, outputs, row, spec
 
 Gradients = list[Tensor | None]
 
@@ -23,11 +24,12 @@ class _Pullback:
     """One trip backward, for the cotangents that were given. Its carry is their values, then the constants' sums."""
 
     def __init__(self, loop: Loop, vjp: Graph, cotangents: Sequence[Tensor | None]) -> None:
+        """`vjp` may take saved values between the step's inputs and the cotangents."""
         self._loop, self._cotangents = loop, cotangents
         self._specs = [spec(node) for node in inputs(loop.step)]
         live = {i for i, cotangent in enumerate(cotangents) if cotangent is not None}
         while True:
-            self._vjp = without_cotangents(vjp, len(self._specs), live)
+            self._vjp = without_cotangents(vjp, len(inputs(vjp)) - len(cotangents), live)
             nonzero = [i for i, node in enumerate(outputs(self._vjp)) if node is not None]
             if live.issuperset(i for i in nonzero if i < loop.carries):
                 break
@@ -66,31 +68,28 @@ def _arguments(loop: Loop, operands: Sequence[Any], state: dict[int, Tensor], tr
     return [*map(state.get, range(loop.carries)), *xs, *operands[end:]]
 
 
-def _counter_device(operands: Sequence[Tensor]) -> torch.device:
-    return next((tensor.device for tensor in operands if tensor.device.type != "cpu"), torch.device("cpu"))
-
-
 def _bytes(loop: Loop, carries: list[int]) -> int:
     return sum(spec(inputs(loop.step)[i]).nbytes for i in carries)
 
 
 class Stacked:
-    """For a known length: keep, for every trip, the carries that backward reads."""
+    """For a known length: keep, for every trip, the carries that backward reads, and with `products` some of those."""
 
-    def __init__(self, loop: Loop, vjp: Graph) -> None:
-        self._loop, self._vjp = loop, vjp
-        read = reads(vjp)
+    def __init__(self, loop: Loop, vjp: Graph, products: bool) -> None:
+        self._loop = loop
+        self._products, self._vjp = reusing_products(loop, vjp) if products else ([], vjp)
+        read = {i for i in reads(self._vjp) if i < len(inputs(loop.step))}
         self.kept = [i for i in range(loop.carries) if i in read]
         self.operands_read = {i for i in read if i >= loop.carries}
 
     def saved_bytes(self, length: int) -> int:
-        return length * _bytes(self._loop, self.kept)
+        return length * (_bytes(self._loop, self.kept) + sum(spec(node).nbytes for node in self._products))
 
     def forward(self, operands: Sequence[Tensor]) -> tuple[Tensors, Tensors]:
         loop = self._loop
-        self._length, self._device = operands[loop.carries].shape[0], _counter_device(operands)
+        self._length, self._device = operands[loop.carries].shape[0], counter_device(operands)
         arguments, results = inputs(loop.step), outputs(loop.step)
-        step = extract(loop.step, arguments, results + [arguments[i] for i in self.kept])
+        step = extract(loop.step, arguments, results + [arguments[i] for i in self.kept] + self._products)
         values = run(Loop(step, loop.carries, loop.xs, loop.unroll), operands)
         return values[: len(results)], values[len(results) :]
 
@@ -98,8 +97,9 @@ class Stacked:
         pullback = _Pullback(self._loop, self._vjp, cotangents)
 
         def step(carry: Tensors, x: Tensors) -> Tensors:
-            state = {i: row(stack, x[0]) for i, stack in zip(self.kept, saved)}
-            return pullback(carry, _arguments(self._loop, operands, state, x[0]), x[0])
+            rows = [row(stack, x[0]) for stack in saved]
+            arguments = _arguments(self._loop, operands, dict(zip(self.kept, rows)), x[0])
+            return pullback(carry, arguments + rows[len(self.kept) :], x[0])
 
         trips = torch.arange(self._length - 1, -1, -1, device=self._device)
         return pullback.finish(build.scan(step, pullback.start(), [trips], self._loop.unroll))
@@ -121,7 +121,7 @@ class Checkpointed:
     def forward(self, operands: Sequence[Tensor]) -> tuple[Tensors, Tensors]:
         loop, n = self._loop, self._loop.carries
         carry, xs, constants = list(operands[:n]), list(operands[n : n + loop.xs]), operands[n + loop.xs :]
-        self._device = _counter_device(operands)
+        self._device = counter_device(operands)
         self._length: Any = xs[0].shape[0] if xs else 0
         zero = torch.zeros((), dtype=torch.int64, device=self._device)
         length = zero.new_full((), self._length)

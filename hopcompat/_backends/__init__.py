@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from hopcompat import _torch
+from hopcompat import _settings, _torch
 from hopcompat._backends import stock
 from hopcompat._ir import tracer
 from hopcompat._ir.records import Record
@@ -22,4 +22,4 @@ def run(record: Record, operands: Sequence[Tensor]) -> list[Tensor]:
             from hopcompat._backends import xla
 
             return xla.run(record, operands)
-        return stock.run(record, operands)
+        return (_settings.backend() or stock.run)(record, operands)

@@ -4,22 +4,20 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Sequence
-from functools import cache, partial
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.fx import Graph, Node
-from torch.fx.node import map_aggregate
 
-from hopcompat import _settings, _torch
-from hopcompat._backends.tuning import stored, tuned
+from hopcompat import _torch
+from hopcompat._backends import copies
+from hopcompat._backends.copies import fresh
 from hopcompat._ir.evaluate import evaluate
-from hopcompat._ir.records import Branch, Loop, Record, Size, Spec, all_nodes, result_specs
+from hopcompat._ir.records import Branch, Loop, Record, Spec, all_nodes, result_specs, row
+from hopcompat._ir.sizes import Symbols, resolve, resolved, symbols
 from hopcompat._ir.unroll import run_unrolled, unrolls
-
-# sympy symbol -> the SymInt that stands for it in the graph now being built
-Symbols = dict[Any, Any]
 
 
 class _Context(NamedTuple):
@@ -28,7 +26,7 @@ class _Context(NamedTuple):
 
 
 def run(record: Record, operands: Sequence[Tensor]) -> list[Tensor]:
-    sizes = _symbols(record, operands)
+    sizes = symbols(record, operands)
     use_scan = not _torch.is_exporting() or _scan_survives_grad(sizes, record, operands)
     return _run(_Context(sizes, use_scan), record, operands)
 
@@ -56,17 +54,15 @@ def _scan_survives_grad(sizes: Symbols, record: Record, operands: Sequence[Tenso
 def _run(context: _Context, record: Record, operands: Sequence[Tensor]) -> list[Tensor]:
     if isinstance(record, Branch):
         return _branch(context, record.graphs, operands[0], _unaliased(operands[1:]))
-    if _settings.is_tuned():
-        record, operands = tuned(record, operands, partial(_run, context))
     if unrolls(record, operands):
         return run_unrolled(record, operands, partial(_loop, context))
     return _loop(context, record, operands)
 
 
 def _loop(context: _Context, record: Loop, operands: Sequence[Tensor]) -> list[Tensor]:
-    carry = [_fresh(tensor) for tensor in operands[: record.carries]]
-    if _torch.fake_mode() is not None and not _torch.is_exporting() and not _torch.inductor_loops_are_repaired():
-        carry = [_opaque_copy()(tensor, position) for position, tensor in enumerate(carry)]
+    carry = [fresh(tensor) for tensor in operands[: record.carries]]
+    if _torch.is_compiling() and not _torch.inductor_loops_are_repaired():
+        carry = [copies.opaque(tensor, position) for position, tensor in enumerate(carry)]
     rest = _unaliased(operands[record.carries :])
     if record.xs:
         return _scan(context, record, carry, rest[: record.xs], rest[record.xs :])
@@ -79,7 +75,7 @@ def _loop(context: _Context, record: Loop, operands: Sequence[Tensor]) -> list[T
     if not _torch.is_exporting():
         return list(repeat(*args))
     # In AOTInductor, the results of no trips are the inputs themselves, and it reuses the memory of both (2.16).
-    return list(_torch.cond_op(carry[0].clone(), repeat, lambda *args: tuple(map(_fresh, args[:n])), args))
+    return list(_torch.cond_op(carry[0].clone(), repeat, lambda *args: tuple(map(fresh, args[:n])), args))
 
 
 def _scan(
@@ -103,15 +99,11 @@ def _scan_as_while(
     context: _Context, loop: Loop, carry: list[Tensor], xs: list[Tensor], constants: list[Tensor]
 ) -> list[Tensor]:
     step, n = _function(loop.step, context), loop.carries
-    specs = result_specs(loop, carry + xs)[n:]
-    shapes = [
-        [size if isinstance(size, int) else _resolve(context.sizes, Size(size)) for size in y.shape] for y in specs
-    ]
-    stacks = [y._replace(shape=tuple(shape)).zeros() for y, shape in zip(specs, shapes)]
+    stacks = [resolved(context.sizes, y).zeros() for y in result_specs(loop, carry + xs)[n:]]
     end = n + len(stacks)
 
     def trip(i: Tensor, *args: Any) -> tuple[Tensor, ...]:
-        rows = [x.index_select(0, i.to(x.device).reshape(1)).squeeze(0) for x in args[end : end + len(xs)]]
+        rows = [row(x, i) for x in args[end : end + len(xs)]]
         results = step(*args[:n], *rows, *args[end + len(xs) :])
         filled = [
             ys.index_put((i.to(ys.device).reshape(1),), y.unsqueeze(0)) for ys, y in zip(args[n:end], results[n:])
@@ -143,32 +135,28 @@ def _function(graph: Graph, outer: _Context) -> Callable[..., tuple[Tensor, ...]
         split = len(args) - len(outer.sizes)
         context = outer._replace(sizes=dict(zip(outer.sizes, args[split:])))
         results = evaluate(
-            graph, args[:split], partial(_run, context), apply=_apply, constant=partial(_resolve, context.sizes)
+            graph, args[:split], partial(_run, context), apply=_apply, constant=partial(resolve, context.sizes)
         )
+        if not _torch.is_tracing():
+            return tuple(map(fresh, results))
+        # Inductor would overwrite a carry that a later result is a view of, and 2.9 refuses one buffer twice.
         firsts = _firsts([*args[:split], *results])[split:]
-        return tuple(_fresh(result if first else _recomputed(result)) for result, first in zip(results, firsts))
+        return tuple(fresh(result) if first else copies.distinct(result) for result, first in zip(results, firsts))
 
     return function
 
 
 def _apply(node: Node, target: Any, args: Any, kwargs: Any) -> Any:
-    if target is torch.ops.aten._native_batch_norm_legit_functional.default and _torch.is_exporting():
+    if not _torch.is_exporting():
+        return copies.apply(node, target, args, kwargs)
+    if target is torch.ops.aten._native_batch_norm_legit_functional.default:
         # Every float that an earlier stock loop returns requires grad, and BatchNorm refuses such statistics.
         args = (*args[:3], args[3].detach(), args[4].detach(), *args[5:])
-    result = target(*args, **kwargs)
-    if target is torch.ops.aten.bitwise_xor.Tensor and result.dim() == 0 and not _torch.is_exporting():
-        # Inductor inlines pointwise calls as a tree, which is exponential in the rounds of the random hash.
-        return stored(result)
-    return result
+    return target(*args, **kwargs)
 
 
 def _first(go: Tensor, *_: Any) -> Tensor:
     return go.clone()
-
-
-def _fresh(tensor: Tensor) -> Tensor:
-    """The operators refuse results that alias anything, and Inductor wants a carry's strides never to change."""
-    return tensor.clone(memory_format=torch.contiguous_format)
 
 
 def _unaliased(tensors: Sequence[Tensor]) -> list[Tensor]:
@@ -180,48 +168,3 @@ def _firsts(tensors: Sequence[Tensor]) -> list[bool]:
     """For each tensor, whether none before it shares its memory."""
     seen: dict[int, int] = {}
     return [seen.setdefault(_torch.storage_of(tensor), i) == i for i, tensor in enumerate(tensors)]
-
-
-def _recomputed(tensor: Tensor) -> Tensor:
-    """A copy that Inductor does not drop.
-
-    Without it, Inductor overwrites a carry that a later result is a view of, and 2.9 refuses one buffer twice.
-    """
-    if tensor.dtype == torch.bool:  # ONNX Runtime has no `Where` for them.
-        return tensor | tensor
-    return torch.where(tensor.new_ones((), dtype=torch.bool), tensor, tensor)
-
-
-@cache
-def _opaque_copy() -> Any:
-    """A copy that no pass drops, or merges with one that has another position."""
-    schema = "(Tensor tensor, int position) -> Tensor"
-    copy = torch.library.custom_op("hopcompat::copy", lambda t, _: _fresh(t), mutates_args=(), schema=schema)
-    copy.register_fake(lambda tensor, _: _fresh(tensor))
-    return copy
-
-
-def _symbols(record: Record, operands: Sequence[Tensor]) -> Symbols:
-    """Every dynamic size in the record. A subgraph may use only the sizes that it is passed."""
-    mode = _torch.fake_mode()
-    if mode is None or mode.shape_env is None:
-        return {}
-    sizes = [size for operand in operands for size in (*operand.shape, *operand.stride())]
-    at_hand = {size.node.expr: size for size in sizes if isinstance(size, torch.SymInt)}
-    for node in all_nodes(record):
-        sizes.extend(node.meta["spec"].shape if "spec" in node.meta else ())
-        map_aggregate((node.args, node.kwargs), lambda a: sizes.append(a.value) if isinstance(a, Size) else None)
-    free = {symbol for size in sizes if not isinstance(size, int) for symbol in size.node.expr.free_symbols}
-    return {
-        symbol: at_hand[symbol] if symbol in at_hand else mode.shape_env.create_symintnode(symbol, hint=None)
-        for symbol in sorted(free, key=str)
-    }
-
-
-def _resolve(symbols: Symbols, value: Any) -> Any:
-    if not isinstance(value, Size):
-        return value
-    expression = value.value.node.expr
-    if not expression.free_symbols:
-        return value.value.node.pytype(expression)
-    return _torch.sympy_interp(_torch.PythonReferenceAnalysis, symbols, expression)

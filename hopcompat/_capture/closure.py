@@ -77,7 +77,6 @@ class Closure:
     def __init__(self, roots: Iterable[Any], name: str = "body") -> None:
         self.names: dict[int, str] = {}
         self.tensors: list[Tensor] = []
-        self.modules: list[torch.nn.Module] = []
         self._undo: list[Callable[[], Iterable[Change]]] = []
         self._queue = collections.deque((root, name) for root in roots)
         self._alive = []
@@ -149,7 +148,6 @@ class Closure:
     def _object(self, value: Any, name: str) -> None:
         package = type(value).__module__
         if isinstance(value, torch.nn.Module):
-            self.modules.append(value)
             for table in _torch.MODULE_TABLES:
                 if id(held := vars(value).get(table)) not in self.names and isinstance(held, dict):
                     self.names[id(held)] = name

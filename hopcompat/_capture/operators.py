@@ -13,13 +13,13 @@ from hopcompat._capture import random
 from hopcompat._capture.session import Session
 from hopcompat._capture.variables import Role
 from hopcompat._errors import StateError, TraceError, describe, user_line
+from hopcompat._ir.recorder import LIFTS
 from hopcompat._ir.records import Spec
 from hopcompat._ir.tracer import map_tensors
 from hopcompat._torch import TorchDispatchMode
 
 aten = torch.ops.aten
 
-_LIFTS = (aten.lift_fresh.default, aten.lift_fresh_copy.default)
 _METADATA = frozenset((*_torch.FunctionalTensor.metadata_fns, torch.ops.prim.layout.default))
 _COLLECTIVES = ("c10d", "_c10d_functional", "c10d_functional")
 
@@ -37,7 +37,7 @@ class Operators(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         session, kwargs = self._session, kwargs or {}
-        if session.internal or func in _LIFTS or func in _METADATA:
+        if session.internal or func in LIFTS or func in _METADATA:
             return func(*args, **kwargs)
         if not isinstance(func, _torch.OpOverload):
             session.refuse(

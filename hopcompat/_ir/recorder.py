@@ -31,7 +31,7 @@ _FILLS = {
     aten.new_ones.default: 1,
 }
 _FILL_POSITION = {aten.full_like.default: 1, aten.new_full.default: 2, aten.fill.Scalar: 1}
-_LIFTS = (aten.lift_fresh.default, aten.lift_fresh_copy.default)
+LIFTS = (aten.lift_fresh.default, aten.lift_fresh_copy.default)
 _READS_STRIDES = (aten.as_strided.default, aten.as_strided_copy.default, aten.as_strided_scatter.default)
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
@@ -99,7 +99,7 @@ class Recorder(FakeTensorMode):
     def _record(self, func: Any, args: Any, kwargs: Any, result: Any) -> Node:
         if func in _FILLS or func in _FILL_POSITION:
             return self.full(Spec.of(result), _FILLS[func] if func in _FILLS else args[_FILL_POSITION[func]])
-        if func in _LIFTS and id(args[0]) not in self._nodes:
+        if func in LIFTS and id(args[0]) not in self._nodes:
             return self._hoist(args[0])
         if func in _READS_STRIDES:
             like = {"dtype": args[0].dtype, "device": args[0].device}
@@ -121,7 +121,9 @@ class Recorder(FakeTensorMode):
             return Size(value) if isinstance(value, _SYMBOLIC) else value
 
         loaded: Any = map_aggregate((tuple(args), kwargs), load)
-        return self.graph.create_node("call_function", func, loaded[0], loaded[1], name=func.overloadpacket.__name__)
+        node = self.graph.create_node("call_function", func, loaded[0], loaded[1], name=func.overloadpacket.__name__)
+        node.meta["origin"] = object()
+        return node
 
     def _bind_results(self, result: Any, node: Node) -> None:
         if isinstance(result, Tensor):

@@ -1,7 +1,8 @@
 """The two primitives. A back end sees these and flat lists of tensors, nothing else.
 
 A graph is an `fx.Graph` of non-mutating ATen calls whose meaning does not depend on strides. Each node that gives a
-tensor has a `Spec` in `meta["spec"]`. A nested record is a node whose target is `nested`.
+tensor has a `Spec` in `meta["spec"]`. A nested record is a node whose target is `nested`. Nodes of two graphs that were
+cut from one trace have the same `meta["origin"]` if they are the same call.
 """
 
 from __future__ import annotations
@@ -27,6 +28,9 @@ class Spec(NamedTuple):
 
     def stacked(self, length: Any) -> Spec:
         return self._replace(shape=(length, *self.shape))
+
+    def empty(self) -> Tensor:
+        return torch.empty(self.shape, dtype=self.dtype, device=self.device)
 
     def zeros(self) -> Tensor:
         return torch.zeros(self.shape, dtype=self.dtype, device=self.device)
@@ -98,6 +102,22 @@ def result_specs(record: Record, operands: Sequence[Tensor]) -> list[Spec]:
     if isinstance(record, Loop):
         specs[record.carries :] = [y.stacked(operands[record.carries].shape[0]) for y in specs[record.carries :]]
     return specs
+
+
+def row(stack: Tensor, index: Tensor) -> Tensor:
+    return stack.index_select(0, index.to(stack.device).reshape(1)).squeeze(0)
+
+
+def counter_device(operands: Sequence[Tensor | Spec]) -> torch.device:
+    return next((operand.device for operand in operands if operand.device.type != "cpu"), torch.device("cpu"))
+
+
+def has_tag(node: Node, tag: torch.Tag) -> bool:
+    return tag in getattr(node.target, "tags", ())
+
+
+def is_random(node: Node) -> bool:
+    return has_tag(node, torch.Tag.nondeterministic_seeded)
 
 
 def all_nodes(record: Record) -> list[Node]:

@@ -116,14 +116,6 @@ def finish(tokens: Tensors, ys: Tensors, tracked: list[bool], label: str, carry:
     return _examples([*carry, *ys], [c.shape for c in carry] + [(*length, *y.shape) for y in ys], tracked)
 
 
-def holds_only_scans(module: GraphModule) -> bool:
-    """Whether Dynamo's graph has operators of ours, and neither they nor their backward need a `while_loop`."""
-    graphs = [inner.graph for inner in module.modules() if isinstance(inner, GraphModule)]
-    ends: list[Any] = [node for graph in graphs for node in graph.nodes if node.target is finish]
-    calls = [Call(node.args[3], [], *node.args[4:]) for node in ends]
-    return bool(calls) and all(call.xs and call.checkpoints is None for call in calls)
-
-
 def _lower_graph(module: GraphModule) -> Callable[..., Any]:
     def lowered(*args: Any) -> Any:
         nodes = list(module.graph.nodes)

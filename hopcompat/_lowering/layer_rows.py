@@ -18,8 +18,7 @@ from hopcompat._ir import tracer
 
 
 def is_opaque(like: Tensor) -> bool:
-    compiling = _torch.fake_mode() is not None and tracer.current() is None and not _torch.is_exporting()
-    return compiling and like.device.type != "xla"
+    return _torch.is_compiling() and tracer.current() is None and like.device.type != "xla"
 
 
 def gather(rows: Sequence[Tensor]) -> Tensor:

@@ -1,0 +1,47 @@
+"""Inductor drops a `clone` that changes no value, and inlines what it can. These are copies that it keeps."""
+
+from __future__ import annotations
+
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+
+
+def fresh(tensor: Tensor) -> Tensor:
+    """A plain copy. The stock operators refuse results that alias anything, and a carry's strides must not change."""
+    return tensor.clone(memory_format=torch.contiguous_format)
+
+
+def distinct(tensor: Tensor) -> Tensor:
+    """A copy that gets memory of its own, and that fuses with whatever computes `tensor`."""
+    if tensor.dtype == torch.bool:  # ONNX Runtime has no `Where` for them.
+        return fresh(tensor | tensor)
+    return fresh(torch.where(tensor.new_ones((), dtype=torch.bool), tensor, tensor))
+
+
+def opaque(tensor: Tensor, position: int) -> Tensor:
+    """A copy that no pass merges with an equal one that has another `position`."""
+    return _opaque()(tensor, position)
+
+
+@cache
+def _opaque() -> Any:
+    schema = "(Tensor tensor, int position) -> Tensor"
+    copy = torch.library.custom_op("hopcompat::copy", lambda t, _: fresh(t), mutates_args=(), schema=schema)
+    copy.register_fake(lambda tensor, _: fresh(tensor))
+    return copy
+
+
+def stored(tensor: Tensor) -> Tensor:
+    """The same tensor, which Inductor now keeps in memory and does not inline. Not for a view: it loses its offset."""
+    tensor = tensor.contiguous()
+    return tensor.as_strided(tensor.shape, tensor.stride())
+
+
+def apply(node: Node, target: Any, args: Any, kwargs: Any) -> Any:
+    """Make a graph's call. Inlined as a tree, the rounds of the random hash would grow exponentially."""
+    result = target(*args, **kwargs)
+    return stored(result) if target is torch.ops.aten.bitwise_xor.Tensor and result.dim() == 0 else result

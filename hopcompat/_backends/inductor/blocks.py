@@ -1,0 +1,47 @@
+"""Compiles a graph without control flow, through Inductor."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Graph, GraphModule
+
+from hopcompat import _torch
+from hopcompat._backends import copies
+from hopcompat._backends.inductor.plan import Block
+from hopcompat._ir.evaluate import evaluate
+from hopcompat._ir.records import inputs, outputs, spec
+from hopcompat._ir.sizes import Symbols, resolve
+from hopcompat._ir.tracer import call_in_trace
+from hopcompat._torch_inductor import compile_bare
+
+# A block is a plain Python function that calls kernels, whatever the user chose for the graph around it.
+_PLAIN = {"cpp_wrapper": False, "freezing": False, "graph_partition": False, "triton.cudagraphs": False}
+
+
+def compile_block(
+    mode: Any, sizes: Symbols, options: dict[str, Any], graph: Graph, overwrites: dict[int, int]
+) -> Block:
+    """`mode` is the surrounding compilation's fake mode, which thus gets the guards on `sizes` that Inductor adds."""
+    count, returned = len(inputs(graph)), len(outputs(graph)) - len(overwrites)
+
+    def function(*args: Any) -> list[Tensor]:
+        known = dict(zip(sizes, args[count:]))
+        results = evaluate(graph, args[:count], call_in_trace, apply=copies.apply, constant=partial(resolve, known))
+        new = [copies.distinct(result) for position, result in enumerate(results) if position not in overwrites]
+        for position, operand in overwrites.items():
+            # Inductor makes this a write to the changed part alone, unless the old value is read after it.
+            args[operand].copy_(results[position])
+        return new
+
+    wrapper = Graph()
+    call = wrapper.call_function(function, tuple(wrapper.placeholder(f"a{i}") for i in range(count + len(sizes))))
+    wrapper.output(tuple(torch.fx.Proxy(call)[i].node for i in range(returned)))
+    with mode:
+        examples = [spec(node).empty() for node in inputs(graph)]
+    with _torch.outer_modes_off():
+        compiled = compile_bare(GraphModule({}, wrapper), [*examples, *sizes.values()], mode, {**options, **_PLAIN})
+    return Block(compiled, overwrites)

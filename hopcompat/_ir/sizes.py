@@ -1,0 +1,46 @@
+"""The dynamic sizes in a record. Whatever runs it apart from the surrounding trace must be passed them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx.node import map_aggregate
+
+from hopcompat import _torch
+from hopcompat._ir.records import Record, Size, Spec, all_nodes
+
+# sympy symbol -> the number, real or symbolic, that stands for it
+Symbols = dict[Any, Any]
+
+
+def symbols(record: Record, operands: Sequence[Tensor]) -> Symbols:
+    mode = _torch.fake_mode()
+    if mode is None or mode.shape_env is None:
+        return {}
+    sizes = [size for operand in operands for size in (*operand.shape, *operand.stride())]
+    at_hand = {size.node.expr: size for size in sizes if isinstance(size, torch.SymInt)}
+    for node in all_nodes(record):
+        sizes.extend(node.meta["spec"].shape if "spec" in node.meta else ())
+        map_aggregate((node.args, node.kwargs), lambda a: sizes.append(a.value) if isinstance(a, Size) else None)
+    free = {symbol for size in sizes if not isinstance(size, int) for symbol in size.node.expr.free_symbols}
+    return {
+        symbol: at_hand[symbol] if symbol in at_hand else _torch.symint(mode.shape_env, symbol)
+        for symbol in sorted(free, key=str)
+    }
+
+
+def resolve(known: Symbols, value: Any) -> Any:
+    """A node's argument, in terms of `known` if it is a `Size`."""
+    if not isinstance(value, Size):
+        return value
+    expression = value.value.node.expr
+    if not expression.free_symbols:
+        return value.value.node.pytype(expression)
+    return _torch.sympy_interp(_torch.PythonReferenceAnalysis, known, expression)
+
+
+def resolved(known: Symbols, like: Spec) -> Spec:
+    return like._replace(shape=tuple(n if isinstance(n, int) else resolve(known, Size(n)) for n in like.shape))
