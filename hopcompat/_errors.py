@@ -77,6 +77,6 @@ def describe(value: object) -> str:
     """A value's type as errors show it: `float32[16, 32]`."""
     if not isinstance(value, torch.Tensor):
         return "None" if value is None else type(value).__name__
-    sizes = ", ".join([str(size) for size in value.shape])
+    sizes = ", ".join([f"{size}" for size in value.shape])
     device = "" if value.device.type == "cpu" else f" on {value.device}"
     return f"{str(value.dtype)[len('torch.') :]}[{sizes}]{device}"

@@ -54,6 +54,7 @@ _PRIVATE: dict[str, tuple[str, ...]] = {
     # Inductor
     "compile_fx": ("torch._inductor.compile_fx:compile_fx",),
     "mode_options": ("torch._inductor:list_mode_options",),
+    "all_options": ("torch._inductor:list_options",),
     "compile_fx_inner": ("torch._inductor.compile_fx:compile_fx_inner",),
     "CppCodeCache": ("torch._inductor.codecache:CppCodeCache",),
     "autograd_config": ("torch._functorch.config",),
@@ -157,9 +158,15 @@ def outer_modes_off() -> Iterator[None]:
 
 
 def symint(shape_env: Any, symbol: Any) -> Any:
-    """The symbolic number for a sympy symbol. Without its example value, Inductor could not guard on it."""
-    examples = getattr(shape_env, "backed_var_to_val", None) or shape_env.var_to_val
-    return shape_env.create_symintnode(symbol, hint=int(examples[symbol]) if symbol in examples else None)
+    """The symbolic number for a sympy symbol."""
+    examples = getattr(shape_env, "backed_var_to_val", None) or getattr(shape_env, "var_to_val", {})
+    if symbol in examples:  # Without its example value, Inductor could not guard on it.
+        return shape_env.create_symintnode(symbol, hint=int(examples[symbol]))
+    # A size that depends on the data is renamed in each trace. Take the first that the graph knows, from forward.
+    mode = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY)
+    traced = (node.meta.get("val") for node in (mode.tracer.graph.nodes if mode else ()))
+    found = (value for value in traced if isinstance(value, torch.SymInt) and value.node.expr == symbol)
+    return next(found, shape_env.create_symintnode(symbol, hint=None))
 
 
 def allow_item_in_this_compilation() -> None:
@@ -167,6 +174,20 @@ def allow_item_in_this_compilation() -> None:
     shape_env = getattr(fake_mode(), "shape_env", None)
     if shape_env is not None and not shape_env.allow_scalar_outputs:
         shape_env.settings = dataclasses.replace(shape_env.settings, allow_scalar_outputs=True)
+
+
+@contextlib.contextmanager
+def saved_tensor_hooks_off() -> Iterator[None]:
+    """Those of a surrounding `checkpoint` or `save_on_cpu` are for real tensors, not for a trace's."""
+    autograd, popped = torch._C._autograd, []
+    try:
+        while hooks := autograd._top_saved_tensors_default_hooks(True):
+            autograd._pop_saved_tensors_default_hooks()
+            popped.append(hooks)
+        yield
+    finally:
+        for hooks in reversed(popped):
+            autograd._push_saved_tensors_default_hooks(*hooks)
 
 
 @contextlib.contextmanager
@@ -204,10 +225,14 @@ def full_precision(device: str) -> Iterator[None]:
 
 
 def version(tensor: Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def versions(tensors: list[Tensor]) -> list[int]:
     try:
-        return tensor._version
+        return [tensor._version for tensor in tensors]
     except RuntimeError:  # An inference tensor has none.
-        return 0
+        return [version(tensor) for tensor in tensors]
 
 
 def storage_of(tensor: Tensor) -> int:

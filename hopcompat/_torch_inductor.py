@@ -14,7 +14,13 @@ from torch.fx import GraphModule
 from hopcompat import _torch
 
 # The names in generated code that read no tensor's memory.
-_HARMLESS = frozenset({"assert_size_stride", "clear", "reinterpret_tensor", "size", "stride", "max", "min"})
+_HARMLESS = frozenset({"assert_size_stride", "clear", "floor", "math", "max", "min", "reinterpret_tensor", "trunc"})
+
+
+def known_options(options: dict[str, Any]) -> dict[str, Any]:
+    """Those of `options` that this release has."""
+    known = set(_torch.all_options())
+    return {name: value for name, value in options.items() if name in known}
 
 
 def autograd_cache_off() -> Any:
@@ -24,7 +30,7 @@ def autograd_cache_off() -> Any:
 
 def compile_bare(graph: GraphModule, examples: list[Any], mode: Any, options: dict[str, Any]) -> Any:
     """Inductor's function for `graph`, without the wrappers that AOTAutograd would run on every call."""
-    found = []
+    found: list[Any] = []
 
     def inner(lowered: GraphModule, inputs: list[Any], **kwargs: Any) -> Any:
         if _signature(lowered) != signature:
@@ -57,8 +63,12 @@ def with_stand_ins(call: Any, kernel: Callable[[int], Any], allocated: Callable[
         if name == "empty_strided_cpu":
             replaced[name] = lambda *args, empty=value: allocated(empty(*args))
         elif isinstance(value, types.BuiltinFunctionType) and value.__name__ == "kernel":
-            symbol = ctypes.CDLL(value.__self__.__file__).kernel
-            replaced[name] = kernel(ctypes.cast(symbol, ctypes.c_void_p).value)
+            replaced[name] = kernel(_address(value.__self__))
         elif name != "torch" and not isinstance(vars(torch).get(name), torch.dtype):
             return None
     return types.FunctionType(call.__code__, {**names, **replaced})
+
+
+def _address(extension: Any) -> Any:
+    """Each kernel is an extension module of its own, which also exports the plain C function."""
+    return ctypes.cast(ctypes.CDLL(extension.__file__).kernel, ctypes.c_void_p).value

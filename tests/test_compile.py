@@ -1,13 +1,27 @@
 """`hopcompat.compile`: each of its rewrites gives the Python loop's results. Speed is for the benchmarks."""
 
+import subprocess
+import sys
+
 import pytest
 import torch
+import torch.nn.functional as F
 from cases import batch_norm_1d
-from harness import DEVICE, ON_XLA, Fn, assert_same, compare, lowerings, reference
+from harness import DEVICE, ON_XLA, Fn, assert_same, compare, gradients, lowerings, prepare, reference
 from torch import nn
 
 import hopcompat as hc
-from hopcompat._backends import inductor, tuning
+from hopcompat._backends.inductor import native, plan, rewrites
+
+ON_CPU = DEVICE == "cpu"
+
+
+@pytest.fixture
+def played(monkeypatch):
+    """The trip count of each loop that ran as C++, or None for a while loop."""
+    counts, play = [], native._Tape.play
+    monkeypatch.setattr(native._Tape, "play", lambda *args: counts.append(args[-1]) or play(*args))
+    return counts
 
 
 def cell(m, h, xs):
@@ -19,17 +33,72 @@ def cell(m, h, xs):
 
 
 @pytest.mark.parametrize("grad", [False, True])
-def test_small_products_hoisting_and_unrolling(grad):
+def test_a_small_step_runs_as_cpp(grad, played):
     bn = nn.BatchNorm1d(8)
     nn.init.constant_(bn.weight, 0.5)
     model = Fn(cell, linear=nn.Linear(8, 8, bias=False), gain=nn.Parameter(torch.zeros(8)), bn=bn)
     compare(model, (torch.randn(16, 8), torch.randn(7, 16, 8)), "tuned", grad=grad, calls=3)
+    assert played == [7] * (3 * (1 + grad) * ON_CPU)
+
+
+def test_long_loops_and_their_errors(played):
+    def count(m, n, table):
+        def body(i, total):
+            return i + 1, total + table[i]
+
+        return m.ops.while_loop(lambda i, _: i < n, body, (0, 0)), m.ops.scan(lambda c, x: (c + x, c), 0, table)
+
+    model, table = Fn(count), torch.arange(2 * native._TRIPS_AT_A_TIME + 5)
+    function, _ = prepare(model, (), "tuned")
+    for n in (0, native._TRIPS_AT_A_TIME, len(table)):
+        assert_same(function(torch.tensor(n).to(DEVICE), table.to(DEVICE)), reference(model)(torch.tensor(n), table))
+    if ON_CPU:
+        assert played == [None, len(table)] * 3 or played == [len(table), None] * 3
+        with pytest.raises(RuntimeError, match="index out of bounds"):
+            function(torch.tensor(len(table) + 1), table)
+
+
+def test_dynamic_sizes_compile_once(played):
+    def run(m, h, xs):
+        return m.ops.scan(lambda h, x: ((h * m.w + x).sin(), h[1:].sum(0)), h, xs)
+
+    model = Fn(run, w=nn.Parameter(torch.rand(3)))
+    twin, model = reference(model), model.to(DEVICE)
+    torch._dynamo.reset()
+    function = hc.compile(model, fullgraph=True, dynamic=True)
+    for number, (length, batch) in enumerate([(5, 4), (9, 6), (3, 17)]):
+        h, xs = torch.randn(batch, 3), torch.randn(length, batch, 3)
+        with lowerings() as seen:
+            actual, expected = function(h.to(DEVICE), xs.to(DEVICE)), twin(h, xs)
+        actual[1].sum().backward(), expected[1].sum().backward()
+        assert_same((actual, gradients(model, ())), (expected, gradients(twin, ())))
+        assert bool(seen) == (number == 0) or ON_XLA
+    assert played == [5, 5, 9, 9, 3, 3] * ON_CPU
+
+
+@pytest.mark.usefixtures("float64")
+def test_convolutions_are_kept_for_backward_and_pooling_is_scattered(played):
+    def layers(m, x):
+        return m.ops.fori_loop(0, 3, lambda i, h: F.max_pool2d(m.bn(m.conv(h)), 3, 1, 1).sin(), x)
+
+    x, model = torch.randn(2, 16, 4, 5), Fn(layers, conv=nn.Conv2d(16, 16, 3, padding=1), bn=nn.BatchNorm2d(16))
+    seen = compare(model, (x,), "tuned", grad=True)
+    assert seen[-1].plan.saved_bytes(3) == 3 * x.nbytes * (1 + ON_CPU) and not played
+
+
+def test_random_loops_draw_anew():
+    def twice(x):
+        return [hc.scan(lambda c, _: (c, torch.rand_like(c)), x, length=3)[1] for _ in range(2)]
+
+    function, x = hc.compile(twice, fullgraph=True), torch.zeros(8, device=DEVICE)
+    draws = torch.cat([*function(x), *function(x)]).cpu()
+    assert len(draws.unique(dim=0)) == 12
 
 
 def test_the_inlined_tanh():
     x = torch.cat([torch.linspace(-12, 12, 100_001), torch.logspace(-30, 0, 1000), torch.tensor([0, torch.inf])])
-    torch.testing.assert_close(tuning._tanh(x).double(), x.double().tanh(), rtol=5e-7, atol=0)
-    assert tuning._tanh(torch.tensor(torch.nan)).isnan()
+    torch.testing.assert_close(rewrites._tanh(None, x).double(), x.double().tanh(), rtol=5e-7, atol=0)
+    assert rewrites._tanh(None, torch.tensor(torch.nan)).isnan()
 
 
 def caches(m, x, given):
@@ -43,12 +112,22 @@ def caches(m, x, given):
     return m.ops.scan(lambda c, i: step(i, c), (given, given, x), torch.arange(5, device=x.device)), given * 1
 
 
-def test_carries_are_written_in_place_only_where_nothing_needs_the_old_value(monkeypatch):
-    decisions, decide = [], inductor._write_in_place
-    monkeypatch.setattr(inductor, "_write_in_place", lambda *args: decisions.append(decide(*args)) or decisions[-1])
-    with torch._inductor.config.patch(fx_graph_cache=False):
-        compare(Fn(caches, cache=torch.ones(5, 2000)), (torch.randn(2000), torch.randn(5, 2000)), "tuned")
-    assert sum(decisions) == (0 if ON_XLA else 2)
+def test_carries_are_written_in_place_and_their_old_values_are_still_seen(monkeypatch):
+    decisions, decide = [], plan._overwrites
+    monkeypatch.setattr(plan, "_overwrites", lambda *args: decisions.append(decide(*args)) or decisions[-1])
+    compare(Fn(caches, cache=torch.ones(5, 2000)), (torch.randn(2000), torch.randn(5, 2000)), "tuned")
+    assert [len(overwrites) for overwrites in decisions] == ([] if ON_XLA else [4])
+
+
+def test_a_second_process_works_from_the_caches():
+    code = """
+import torch, hopcompat as hc
+run = hc.compile(lambda x: hc.fori_loop(0, 4, lambda i, c: c * x, x))
+x = torch.tensor(2.0, requires_grad=True)
+assert torch.autograd.grad(run(x), x)[0] == 80
+"""
+    for _ in range(2):
+        subprocess.run([sys.executable, "-c", code], check=True)
 
 
 def test_it_is_a_decorator_changes_no_setting_and_compiles_once():

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -15,8 +15,8 @@ from hopcompat import _torch
 from hopcompat._backends import copies
 from hopcompat._backends.copies import fresh
 from hopcompat._ir.evaluate import evaluate
-from hopcompat._ir.records import Branch, Loop, Record, Spec, all_nodes, result_specs, row
-from hopcompat._ir.sizes import Symbols, resolve, resolved, symbols
+from hopcompat._ir.records import Branch, Loop, Record, Spec, all_nodes, outputs, result_specs, row, spec
+from hopcompat._ir.sizes import Symbols, is_unknown, resolve, resolved, symbols
 from hopcompat._ir.unroll import run_unrolled, unrolls
 
 
@@ -75,7 +75,7 @@ def _loop(context: _Context, record: Loop, operands: Sequence[Tensor]) -> list[T
     if not _torch.is_exporting():
         return list(repeat(*args))
     # In AOTInductor, the results of no trips are the inputs themselves, and it reuses the memory of both (2.16).
-    return list(_torch.cond_op(carry[0].clone(), repeat, lambda *args: tuple(map(fresh, args[:n])), args))
+    return list(_cond(carry[0].clone(), repeat, lambda *args: tuple(map(fresh, args[:n])), args, map(Spec.of, carry)))
 
 
 def _scan(
@@ -83,7 +83,7 @@ def _scan(
 ) -> list[Tensor]:
     if isinstance(xs[0].shape[0], int) and xs[0].shape[0] == 0:
         return carry + [y.zeros() for y in result_specs(loop, carry + xs)[loop.carries :]]
-    if not context.use_scan:
+    if not context.use_scan or is_unknown(xs[0].shape[0]):
         return _scan_as_while(context, loop, carry, xs, constants)
     _torch.allow_item_in_this_compilation()
     step = _function(loop.step, context)
@@ -123,9 +123,24 @@ def _branch(context: _Context, graphs: Sequence[Graph], index: Tensor, operands:
             return _function(graphs[low], context)(*args)
         middle = (low + high) // 2
         upper, lower = (lambda *args: choose(middle, high, *args)), (lambda *args: choose(low, middle, *args))
-        return tuple(_torch.cond_op(index >= middle, upper, lower, (index, *args)))
+        sizes = dict(zip(context.sizes, args[len(operands) :]))
+        specs = [resolved(sizes, spec(node)) for node in outputs(graphs[0])]
+        return _cond(index >= middle, upper, lower, (index, *args), specs)
 
     return list(choose(0, len(graphs), index.clone(), *operands, *context.sizes.values()))
+
+
+def _cond(predicate: Tensor, yes: Any, no: Any, args: tuple[Any, ...], specs: Iterable[Spec]) -> tuple[Tensor, ...]:
+    """The operator refuses a stride such as `max(1, s - 1)`, so a result that might have one passes through it flat."""
+    shapes = [like.shape if any(not isinstance(size, int) for size in like.shape[1:]) else None for like in specs]
+
+    def flat(function: Any) -> Any:
+        return lambda *args: tuple(
+            t if shape is None else fresh(t.flatten()) for t, shape in zip(function(*args), shapes)
+        )
+
+    results = _torch.cond_op(predicate, flat(yes), flat(no), args)
+    return tuple(result if shape is None else result.view(shape) for result, shape in zip(results, shapes))
 
 
 def _function(graph: Graph, outer: _Context) -> Callable[..., tuple[Tensor, ...]]:

@@ -7,13 +7,20 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 from torch.fx.node import map_aggregate
 
 from hopcompat import _torch
+from hopcompat._errors import TraceError, fail
 from hopcompat._ir.records import Record, Size, Spec, all_nodes
 
 # sympy symbol -> the number, real or symbolic, that stands for it
 Symbols = dict[Any, Any]
+
+
+def is_unknown(size: Any) -> bool:
+    """Whether a size depends on the data."""
+    return not isinstance(size, int) and has_free_unbacked_symbols(size)
 
 
 def symbols(record: Record, operands: Sequence[Tensor]) -> Symbols:
@@ -21,11 +28,17 @@ def symbols(record: Record, operands: Sequence[Tensor]) -> Symbols:
     if mode is None or mode.shape_env is None:
         return {}
     sizes = [size for operand in operands for size in (*operand.shape, *operand.stride())]
-    at_hand = {size.node.expr: size for size in sizes if isinstance(size, torch.SymInt)}
+    at_hand = {size.node.expr: size for size in sizes if isinstance(size, torch.SymInt) and not is_unknown(size)}
     for node in all_nodes(record):
         sizes.extend(node.meta["spec"].shape if "spec" in node.meta else ())
         map_aggregate((node.args, node.kwargs), lambda a: sizes.append(a.value) if isinstance(a, Size) else None)
     free = {symbol for size in sizes if not isinstance(size, int) for symbol in size.node.expr.free_symbols}
+    if not all(symbol.is_integer for symbol in free):
+        fail(
+            TraceError,
+            "A body uses a Python float that comes from `.item()`, which cannot pass into a loop or a branch.\n"
+            "Close over the 0-d tensor instead.",
+        )
     return {
         symbol: at_hand[symbol] if symbol in at_hand else _torch.symint(mode.shape_env, symbol)
         for symbol in sorted(free, key=str)

@@ -51,6 +51,7 @@ class Tracer:
         grad_enabled = torch.is_grad_enabled()
         with contextlib.ExitStack() as stack:
             stack.enter_context(_torch.outer_modes_off())
+            stack.enter_context(_torch.saved_tensor_hooks_off())
             stack.enter_context(torch.inference_mode(False))
             stack.enter_context(torch.set_grad_enabled(grad_enabled))
             stack.enter_context(self.recorder)

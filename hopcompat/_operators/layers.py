@@ -13,6 +13,7 @@ from hopcompat._call import Call
 from hopcompat._errors import ArgumentError, StateError, describe, fail
 from hopcompat._operators import likeness
 from hopcompat._operators.likeness import Path
+from hopcompat._operators.matching import matcher
 from hopcompat._operators.routing import device_of, lower, lowers, operate
 from hopcompat._operators.values import Carry
 from hopcompat._torch import pytree
@@ -39,11 +40,14 @@ def _scan_layers(layers: Any, x: Any, args: tuple[Any, ...], kwargs: dict[str, A
     device = device_of(pytree.tree_leaves((x, args, kwargs)), layers)
     carry = Carry([x], device, "The layer", lambda: ["x"])
     if not layers or not lowers(device):
-        if layers and (message := likeness.complaint(layers)):
+        if layers and (message := likeness.first_complaint(layers)):
             fail(ArgumentError, message)
         (x,) = carry.pack([tensor.clone() for tensor in carry.tensors])
+        matches = matcher(x)
         for layer in layers:
-            (x,) = carry.check((layer(x, *args, **kwargs),))
+            x = layer(x, *args, **kwargs)
+            if not matches(x, []):
+                (x,) = carry.conformed((x,))
         return x
 
     paths = _tensor_paths(layers)

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary, WeakIdRef
 
 from hopcompat import _torch
 from hopcompat._errors import describe
@@ -20,6 +21,7 @@ _ABSENT = object()
 _PLAIN = (type(None), bool, int, float, str)
 # Of what every module has, only the mode and the forward hooks change what a call computes.
 _BOOKKEEPING = frozenset(vars(nn.Module())) - {"training"} | _torch.MODULE_CACHES
+_passed = WeakIdKeyDictionary()
 
 
 def show(path: Path) -> str:
@@ -44,6 +46,18 @@ def complaint(layers: Sequence[nn.Module]) -> str:
                 "Make them alike, or call the odd layer outside `scan_layers`."
             )
     return ""
+
+
+def first_complaint(layers: Sequence[nn.Module]) -> str:
+    """`complaint`, unless these layers have passed before in these modes.
+
+    Plain eager mode is right either way, and comparing takes as long as running a small layer.
+    """
+    seen = [(WeakIdRef(layer), layer.training) for layer in layers]
+    message = "" if _passed.get(layers[0]) == seen else complaint(layers)
+    if not message:
+        _passed[layers[0]] = seen
+    return message
 
 
 def _attributes(module: nn.Module) -> dict[str, Any]:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import re
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from hopcompat import _settings, _torch
 from hopcompat._call import Call
 from hopcompat._errors import WRITES_XS, ArgumentError, StateError, describe, fail
 from hopcompat._operators import values
+from hopcompat._operators.matching import matcher
 from hopcompat._operators.outputs import Outputs
 from hopcompat._operators.routing import device_of, lower, lowers, operate
 from hopcompat._operators.values import Carry
@@ -116,7 +118,7 @@ def _fori_loop(start: Any, stop: Any, body_fn: Any, init: Any) -> Any:
         return values.parameter_names(body_fn, ["i", "init"])
 
     if all([isinstance(bound, (int, torch.SymInt)) for bound in (start, stop)]):
-        indices = torch.arange(start, stop if stop > start else start, device=device)
+        indices = torch.arange(start, torch.sym_max(start, stop), device=device)
         carry = Carry([init], device, "body_fn", lambda: roots()[1:])
         sequence = _Sequence(indices, 0, None, device)
         return _steps("fori_loop", lambda c, i: (body_fn(i.clone(), c), None), carry, sequence, [indices], device)[0]
@@ -156,6 +158,13 @@ class _Sequence:
     def pack(self, rows: Sequence[Tensor]) -> Any:
         return rows[0] if self.is_bare else None if self.is_count else join(self._layout, rows)
 
+    def slices(self, tensors: Sequence[Tensor]) -> Iterable[Any]:
+        if self.is_bare:
+            return tensors[0].unbind()
+        rows = zip(*[tensor.unbind() for tensor in tensors])
+        is_flat = type(self._xs) is tuple and all(isinstance(x, Tensor) for x in self._xs) and not self.is_count
+        return rows if is_flat else (self.pack(row) for row in rows)
+
 
 def _steps(
     label: str,
@@ -190,19 +199,25 @@ def _steps(
 def _python_steps(
     function: Any, carry: Carry, sequence: _Sequence, rows: list[Tensor], device: torch.device
 ) -> tuple[Any, Any]:
-    parts = carry.pack([tensor.clone() for tensor in carry.tensors])
+    (state,) = carry.pack([tensor.clone() for tensor in carry.tensors])
     versions = [_torch.version(row) for row in rows]
-    outputs = Outputs(device)
-    slices = rows[0].unbind() if sequence.is_bare else [sequence.pack(x) for x in zip(*[row.unbind() for row in rows])]
-    for x in slices:
-        result = function(parts[0], x)
-        state, y = result if type(result) is tuple and len(result) == 2 else _pair(result)
-        parts = carry.check((state,))
-        outputs.append(y)
+    outputs, matches = Outputs(device), matcher(state)
+    try:
+        for x in sequence.slices(rows):
+            result = function(state, x)
+            state, y = result if type(result) is tuple and len(result) == 2 else _pair(result)
+            if not matches(state, []):
+                (state,) = carry.conformed((state,))
+            outputs.append(y)
+    except RuntimeError as error:
+        # If `xs` requires grad, autograd refuses the write before we can see it.
+        if not re.match(r"Output \d+ of Unbind\w* is a view and is being modified", str(error)):
+            raise
+        fail(StateError, f"{WRITES_XS.format('xs')}\nAutograd says: {error}")
     for position, row in enumerate(rows):
         if _torch.version(row) != versions[position]:
             fail(StateError, WRITES_XS.format(sequence.names()[position]))
-    return parts[0], outputs.stacked()
+    return state, outputs.stacked()
 
 
 def _pair(result: Any) -> Any:

@@ -103,7 +103,6 @@ class Carry:
         self.initial = tuple(parts)
         self._leaves, self._structure = pytree.tree_flatten(self.initial)
         self.tensors = [leaf for leaf in self._leaves if leaf is not None]
-        self._types = [(tensor.shape, tensor.dtype, tensor.device) for tensor in self.tensors]
 
     def names(self) -> list[str]:
         if torch.compiler.is_dynamo_compiling():
@@ -116,14 +115,8 @@ class Carry:
         rest = iter(tensors)
         return pytree.tree_unflatten([None if leaf is None else next(rest) for leaf in self._leaves], self._structure)
 
-    def check(self, parts: tuple[Any, ...]) -> tuple[Any, ...]:
-        """`parts`, as the next trip gets them. This runs on every trip in plain eager mode."""
-        if self.flat and len(parts) == len(self._types):
-            for part, expected in zip(parts, self._types):
-                if not isinstance(part, Tensor) or (part.shape, part.dtype, part.device) != expected:
-                    break
-            else:
-                return parts
+    def conformed(self, parts: tuple[Any, ...]) -> tuple[Any, ...]:
+        """`parts`, as the next trip gets them in plain eager mode."""
         return self.pack(self.unpack(parts))
 
     def unpack(self, parts: tuple[Any, ...]) -> list[Tensor]:

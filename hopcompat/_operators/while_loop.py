@@ -13,6 +13,7 @@ from hopcompat._assertions import ensure
 from hopcompat._call import Call
 from hopcompat._errors import STEP_LIMIT, ArgumentError, StepLimitError, describe, fail
 from hopcompat._operators import values
+from hopcompat._operators.matching import matcher
 from hopcompat._operators.routing import device_of, lower, lowers, operate
 from hopcompat._operators.values import Carry
 from hopcompat._torch import pytree
@@ -78,13 +79,16 @@ def repeat(
     cut = _settings.most_trips()
     max_steps = max_steps if cut is None else cut
     if not lowers(device, checkpoints):
-        parts, trips = carry.pack([tensor.clone() for tensor in carry.tensors]), 0
+        parts = carry.pack([tensor.clone() for tensor in carry.tensors])
+        trips, matches = 0, matcher(parts)
         while test(parts):
             if trips == cut:
                 break
             if trips == max_steps:
                 fail(StepLimitError, _step_limit(trips))
-            parts, trips = carry.check(_as_tuple(body_fn(*parts), carry)), trips + 1
+            parts, trips = _as_tuple(body_fn(*parts), carry), trips + 1
+            if not matches(parts, []):
+                parts = carry.conformed(parts)
         return parts
 
     # The loop is rotated: a trip is the body and then the test, so that the test may write state too.

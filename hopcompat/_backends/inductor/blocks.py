@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+import operator
 from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.fx import Graph, GraphModule
 
@@ -39,7 +39,7 @@ def compile_block(
 
     wrapper = Graph()
     call = wrapper.call_function(function, tuple(wrapper.placeholder(f"a{i}") for i in range(count + len(sizes))))
-    wrapper.output(tuple(torch.fx.Proxy(call)[i].node for i in range(returned)))
+    wrapper.output(tuple(wrapper.call_function(operator.getitem, (call, i)) for i in range(returned)))
     with mode:
         examples = [spec(node).empty() for node in inputs(graph)]
     with _torch.outer_modes_off():

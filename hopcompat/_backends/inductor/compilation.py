@@ -12,7 +12,6 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
-from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 
 from hopcompat import _settings, _torch
 from hopcompat._backends import stock
@@ -21,11 +20,13 @@ from hopcompat._backends.inductor.native import Native
 from hopcompat._backends.inductor.plan import Planner, Work
 from hopcompat._backends.inductor.tuning import run_tuned
 from hopcompat._ir.records import Record, Spec, all_nodes, is_random, result_specs
-from hopcompat._ir.sizes import resolved, symbols
-from hopcompat._torch_inductor import autograd_cache_off
+from hopcompat._ir.sizes import is_unknown, resolved, symbols
+from hopcompat._torch_inductor import autograd_cache_off, known_options
 
-# Fused multiply-add, as BLAS uses.
-_OPTIONS = {"cpp.enable_floating_point_contract_flag": "fast"}
+_OPTIONS = {
+    "cpp.enable_floating_point_contract_flag": "fast",  # fused multiply-add, as BLAS uses
+    "cpp.use_two_step_variance_threshold": 2**15,  # two passes over what fits the cache beat Welford's one
+}
 
 
 @dataclass
@@ -41,12 +42,12 @@ _numbers = itertools.count()
 
 
 def compile_graph(graph: GraphModule, inputs: list[Any], options: dict[str, Any]) -> Any:
-    options = {**_OPTIONS, **options}
+    options = {**known_options(_OPTIONS), **options}
     pending: list[Any] = []
 
     def defer(record: Record, operands: Sequence[Tensor]) -> list[Tensor]:
         sizes, results = symbols(record, operands), result_specs(record, operands)
-        if not all(symbol.is_integer for symbol in sizes) or has_free_unbacked_symbols(list(sizes.values())):
+        if any(map(is_unknown, sizes.values())):
             return stock.run(record, operands)
         if get_proxy_mode() is None:  # AOTAutograd first runs the graph only to learn its results' types.
             return [like.empty() for like in results]

@@ -123,7 +123,7 @@ class _Recorder(Interpreter):
     def word(self, value: Tensor | int) -> str:
         if isinstance(value, Tensor):
             region, offset, _ = self._places[_torch.storage_of(value)]
-            self.words.append((region, offset + value.storage_offset() * value.element_size()))
+            self.words.append((region, offset + int(value.storage_offset()) * value.element_size()))
         elif isinstance(value, int):
             self.words.append((0, value))
         else:
