@@ -38,10 +38,10 @@ def ratios(device: str) -> Iterator[Ratio]:
         return Job(workload, contender, device, train, tuple(sizes.items()))
 
     if device == "xla":
-        pair = job("stack", "python"), job("stack", "eager")
+        pair = job("stack", "python", steps=48), job("stack", "eager", steps=48)
         yield Ratio("first-call", "first call on stack, unrolled over rolled", "first", pair)
         return
-    pair = job("stack", "unrolled"), job("stack", "torch.compile")
+    pair = job("stack", "unrolled", steps=48), job("stack", steps=48)
     yield Ratio("first-call", "first call on stack, unrolled over rolled", "first", pair)
     pair = job("cell", "unrolled", steps=16), job("cell", steps=16)
     yield Ratio("first-call", "first call on cell at 16 steps, unrolled over rolled", "first", pair)
@@ -54,7 +54,7 @@ def ratios(device: str) -> Iterator[Ratio]:
     yield Ratio("scaling", "one more step, with a cache of 10,000 rows over 1,000", "call", four)
     for field, word in (("call", "time"), ("memory", "memory")):
         yield Ratio(
-            "scaling", f"{word} of scan, 4,096 steps over 410", field, (job("cell", steps=4096), job("cell", steps=410))
+            "scaling", f"{word} of scan, 4,100 steps over 410", field, (job("cell", steps=4100), job("cell", steps=410))
         )
     for loop, contender, slots in (
         ("scan", "eager", None),
@@ -67,10 +67,12 @@ def ratios(device: str) -> Iterator[Ratio]:
         yield Ratio("checkpoints", label, "memory", (long, short))
 
 
-def jobs(devices: Sequence[str], sections: Sequence[str]) -> list[Job]:
-    planned = []
+def groups(devices: Sequence[str], sections: Sequence[str]) -> Iterator[tuple[list[Job], bool]]:
+    """Jobs whose figures are compared with one another, and whether their calls are timed."""
     for device in devices:
-        planned += [job for ratio in ratios(device) if ratio.section in sections for job in ratio.jobs]
-        for workload in filter(sections.__contains__, WORKLOADS):
-            planned += [Job(workload, name, device, train) for train in (False, True) for name in CONTENDERS[device]]
-    return list(dict.fromkeys(planned))
+        for section in sections:
+            for train in (False, True) if section in WORKLOADS else ():
+                yield [Job(section, name, device, train) for name in CONTENDERS[device]], True
+            if chosen := [ratio for ratio in ratios(device) if ratio.section == section]:
+                jobs = dict.fromkeys(job for ratio in chosen for job in ratio.jobs)
+                yield list(jobs), any(ratio.field == "call" for ratio in chosen)

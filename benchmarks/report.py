@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.plan import CONTENDERS, WORKLOADS, Job, ratios
+from benchmarks.plan import CONTENDERS, TUNED, WORKLOADS, Job, ratios
 
 Results = dict[Job, dict[str, Any]]
 NAMES = {"python": "Python loop", "stock": "stock scan, by hand", "jax": "JAX", "eager": "hopcompat, eager"}
@@ -32,6 +32,17 @@ def _number(value: float) -> str:
     return "-" if np.isnan(value) else f"{value:,.0f}" if value >= 100 else f"{value:.1f}"
 
 
+def _speedups(results: Results, device: str) -> list[list[str]]:
+    names = CONTENDERS[device]
+    pairs = [(TUNED, "python"), (TUNED, "stock"), (TUNED, "jax"), ("eager", "python")]
+    pairs = [pair for pair in pairs if pair[1] in names]
+    rows = [[f"{device}: speed", *(f"{NAMES.get(ours, ours)} over {NAMES[other]}" for ours, other in pairs)]]
+    for label, row in _rows(results, device):
+        steps = {name: result.get("step", np.nan) for name, result in zip(names, row)}
+        rows.append([label, *(f"{steps[other] / steps[ours]:.2f}" for ours, other in pairs)])
+    return rows
+
+
 def tables(results: Results) -> str:
     parts = ["torch " + ", ".join(sorted({result["torch"] for result in results.values() if "torch" in result}))]
     for device in dict.fromkeys(job.device for job in results):
@@ -40,6 +51,7 @@ def tables(results: Results) -> str:
             for label, row in _rows(results, device):
                 rows.append([label, *("fails" if "error" in r else _number(r[field] * scale) for r in row)])
             parts.append(_markdown(rows))
+        parts += [_markdown(_speedups(results, device))] * bool(_rows(results, device))
         rows = [[f"{device}: ratio", ""]]
         for ratio in ratios(device):
             values = [results.get(job, {}).get(ratio.field) for job in ratio.jobs]
@@ -56,7 +68,7 @@ def disagreements(results: Results) -> list[str]:
     wrong = []
     for job, result in results.items():
         if "error" in result:
-            wrong += [f"{job} failed."] * (job.contender != "stock")
+            wrong.append(f"{job} failed.")
             continue
         expected = first.setdefault((job.workload, job.train, job.sizes), result)
         close = np.allclose(result["sample"], expected["sample"], rtol=1e-3, atol=1e-3)

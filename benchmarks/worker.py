@@ -1,9 +1,9 @@
-"""Measures one contender on one workload, in a process of its own, on one core. Reads and prints JSON."""
+"""Measures one contender on one workload, in a process of its own, on one core. Answers requests in JSON."""
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
-import fcntl
 import json
 import os
 import re
@@ -20,6 +20,8 @@ from torch.utils import _pytree as pytree
 
 import hopcompat as hc
 from benchmarks.workloads import WORKLOADS
+
+TURN = 0.1  # seconds
 
 
 def contender(name: str, model: Any, device: str) -> Callable[[Any], Any]:
@@ -89,40 +91,57 @@ def numbers(value: Any) -> np.ndarray:
     return np.asarray(value.cpu() if isinstance(value, torch.Tensor) else value, dtype=np.float64).ravel()
 
 
-def main(job: dict[str, Any]) -> dict[str, Any]:
-    os.sched_setaffinity(0, {job["core"]})
-    torch.set_num_threads(1)
-    torch.manual_seed(0)
-    model = WORKLOADS[job["workload"]](**job["sizes"])
-    call = prepare(job["contender"], model, job["device"], job["train"])
-    start = time.perf_counter()
-    output, gradients = call()
-    first = time.perf_counter() - start
-    if job["contender"] == "jax":
-        import jax
+def pin(core: int) -> None:
+    for thread in os.listdir("/proc/self/task"):
+        with contextlib.suppress(ProcessLookupError):
+            os.sched_setaffinity(int(thread), {core})
 
-        gradients = jax.tree.leaves(gradients)
-    sample = numbers(output)
-    norm = float(np.sqrt(sum(np.square(numbers(leaf)).sum() for leaf in pytree.tree_leaves(gradients))))
-    del output, gradients
-    if job["device"] == "cuda":  # Contenders compile side by side, but take turns on the GPU.
-        fcntl.flock(os.open(__file__, os.O_RDONLY), fcntl.LOCK_EX)
-    times, end = [], time.perf_counter() + job["seconds"]
-    while len(times) < 3 or time.perf_counter() < end:
+
+class Measurement:
+    """Each method answers the request of its name."""
+
+    def __init__(self, job: dict[str, Any]) -> None:
+        self._job, self._best = job, float("inf")
+
+    def first(self) -> dict[str, Any]:
+        job = self._job
+        torch.set_num_threads(1)
+        torch.manual_seed(0)
+        self._model = WORKLOADS[job["workload"]](**job["sizes"])
+        self._call = prepare(job["contender"], self._model, job["device"], job["train"])
         start = time.perf_counter()
-        call()
-        times.append(time.perf_counter() - start)
-    is_jax_on_gpu = job["contender"] == "jax" and job["device"] == "cuda"
-    return {
-        "first": first,
-        "call": min(times),
-        "step": min(times) / model.steps,
-        "memory": float("nan") if is_jax_on_gpu else peak_bytes(call, job["device"] == "cuda"),
-        "sample": sample[:: max(1, len(sample) // 499)].tolist(),
-        "gradient": norm,
-        "torch": torch.__version__,
-    }
+        output, gradients = self._call()
+        first = time.perf_counter() - start
+        if job["contender"] == "jax":
+            import jax
+
+            gradients = jax.tree.leaves(gradients)
+        sample = numbers(output)
+        return {
+            "first": first,
+            "sample": sample[:: max(1, len(sample) // 499)].tolist(),
+            "gradient": float(np.sqrt(sum(np.square(numbers(leaf)).sum() for leaf in pytree.tree_leaves(gradients)))),
+            "torch": torch.__version__,
+        }
+
+    def time(self) -> dict[str, Any]:
+        end = time.perf_counter() + TURN
+        while (start := time.perf_counter()) < end:
+            self._call()
+            self._best = min(self._best, time.perf_counter() - start)
+        return {"call": self._best, "step": self._best / self._model.steps}
+
+    def memory(self) -> dict[str, Any]:
+        on_gpu = self._job["device"] == "cuda"
+        return {
+            "memory": float("nan") if on_gpu and self._job["contender"] == "jax" else peak_bytes(self._call, on_gpu)
+        }
 
 
 if __name__ == "__main__":
-    print(json.dumps(main(json.loads(sys.argv[1]))), flush=True)
+    measurement, answers = Measurement(json.loads(sys.argv[1])), sys.stdout
+    with contextlib.redirect_stdout(sys.stderr):
+        for line in sys.stdin:
+            request, core = line.split()
+            pin(int(core))
+            print(json.dumps(getattr(measurement, request)()), file=answers, flush=True)

@@ -14,7 +14,8 @@ from torch.fx import GraphModule
 from hopcompat import _torch
 
 # The names in generated code that read no tensor's memory.
-_HARMLESS = frozenset({"assert_size_stride", "clear", "floor", "math", "max", "min", "reinterpret_tensor", "trunc"})
+_HARMLESS = {"assert_size_stride", "assert_size_stride_grouped", "clear", "reinterpret_tensor"}
+_HARMLESS |= {"floor", "math", "max", "min", "trunc"}  # for dynamic sizes
 
 
 def known_options(options: dict[str, Any]) -> dict[str, Any]:

@@ -118,7 +118,8 @@ def _fori_loop(start: Any, stop: Any, body_fn: Any, init: Any) -> Any:
         return values.parameter_names(body_fn, ["i", "init"])
 
     if all([isinstance(bound, (int, torch.SymInt)) for bound in (start, stop)]):
-        indices = torch.arange(start, torch.sym_max(start, stop), device=device)
+        larger: Any = max if torch.compiler.is_dynamo_compiling() else torch.sym_max  # Neither asks for the values.
+        indices = torch.arange(start, larger(start, stop), device=device)
         carry = Carry([init], device, "body_fn", lambda: roots()[1:])
         sequence = _Sequence(indices, 0, None, device)
         return _steps("fori_loop", lambda c, i: (body_fn(i.clone(), c), None), carry, sequence, [indices], device)[0]
