@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from hopcompat import _torch
-from hopcompat._backends.copies import fresh
+from hopcompat._copies import fresh
 from hopcompat._errors import ArgumentError, StateError, describe, fail
 from hopcompat._operators import values
 from hopcompat._results import same_type

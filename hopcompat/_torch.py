@@ -42,6 +42,9 @@ _PRIVATE: dict[str, tuple[str, ...]] = {
     "disable_autocast": ("torch._C:_DisableAutocast",),
     "disable_torch_function": ("torch._C:DisableTorchFunction",),
     "preserve_version": ("torch.autograd.grad_mode:_unsafe_preserve_version_counter",),
+    "top_saved_hooks": ("torch._C._autograd:_top_saved_tensors_default_hooks",),
+    "pop_saved_hooks": ("torch._C._autograd:_pop_saved_tensors_default_hooks",),
+    "push_saved_hooks": ("torch._C._autograd:_push_saved_tensors_default_hooks",),
     "sympy_interp": ("torch.utils._sympy.interp:sympy_interp",),
     "PythonReferenceAnalysis": ("torch.utils._sympy.reference:PythonReferenceAnalysis",),
     "BatchNorm": ("torch.nn.modules.batchnorm:_BatchNorm",),
@@ -179,15 +182,11 @@ def allow_item_in_this_compilation() -> None:
 @contextlib.contextmanager
 def saved_tensor_hooks_off() -> Iterator[None]:
     """Those of a surrounding `checkpoint` or `save_on_cpu` are for real tensors, not for a trace's."""
-    autograd, popped = torch._C._autograd, []
-    try:
-        while hooks := autograd._top_saved_tensors_default_hooks(True):
-            autograd._pop_saved_tensors_default_hooks()
-            popped.append(hooks)
+    with contextlib.ExitStack() as stack:
+        while hooks := _get("top_saved_hooks")(True):
+            _get("pop_saved_hooks")()
+            stack.callback(_get("push_saved_hooks"), *hooks)
         yield
-    finally:
-        for hooks in reversed(popped):
-            autograd._push_saved_tensors_default_hooks(*hooks)
 
 
 @contextlib.contextmanager

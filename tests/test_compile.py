@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -84,6 +85,16 @@ def test_convolutions_are_kept_for_backward_and_pooling_is_scattered(played):
     x, model = torch.randn(2, 16, 4, 5), Fn(layers, conv=nn.Conv2d(16, 16, 3, padding=1), bn=nn.BatchNorm2d(16))
     seen = compare(model, (x,), "tuned", grad=True)
     assert seen[-1].plan.saved_bytes(3) == 3 * x.nbytes * (1 + ON_CPU) and not played
+
+
+def test_threads_share_one_compiled_loop():
+    def run(x):
+        return hc.scan(lambda h, _: ((h * x).cos(), h), x, length=2000)[1]
+
+    function, xs = hc.compile(run, fullgraph=True), list(torch.rand(8, 64))
+    function(xs[0])
+    with ThreadPoolExecutor(4) as pool:
+        assert_same(list(pool.map(function, xs)), [run(x) for x in xs])
 
 
 def test_random_loops_draw_anew():

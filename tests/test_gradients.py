@@ -186,6 +186,34 @@ def test_a_hook_on_a_parameter_runs_once_with_the_whole_gradient():
     assert_same((calls, w.grad), ([3 * w**2], 6 * w**2))
 
 
+@pytest.mark.parametrize("operator", ["scan", "while_loop", "cond"])
+def test_saved_tensor_hooks_around_an_operator_see_only_real_tensors(operator):
+    def pack(tensor):
+        packed.append(tensor.detach().cpu().numpy())
+        return tensor.detach()
+
+    def run(m, *args):
+        with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
+            return m.inner(*args)
+
+    inner, args = crossed(operator, "batch_norm_1d")
+    packed = []
+    compare(Fn(run, inner=inner), args, LOWERED, grad=True, zeros=True)
+    assert packed
+
+
+@pytest.mark.parametrize("target", ["eager", "aot_eager", "tuned"])
+def test_torch_s_checkpoint_around_a_loop(target):
+    def run(m, x):
+        def loop(x):
+            return m.ops.scan(lambda h, _: (m.f(h).sin(), None), x, length=5, checkpoints=2)[0]
+
+        return checkpoint(loop, x, use_reentrant=False, preserve_rng_state=False)
+
+    model, x = Fn(run, f=nn.Linear(3, 3)), torch.randn(4, 3, requires_grad=True)
+    compare(model, (x,), ("xla" if target == "eager" else COMPILER) if ON_XLA else target, grad=True)
+
+
 def test_double_backward_is_refused():
     w = leaf(3)
     with hc.lowered(), pytest.raises(hc.GradientError, match="Double backward"):

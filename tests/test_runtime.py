@@ -1,14 +1,18 @@
 """Life around the calls: changes between them, threads, memory, imports and the stock operators' conventions."""
 
+import collections
 import copy
 import gc
 import io
+import mmap
 import subprocess
 import sys
 import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
+import plain
 import pytest
 import torch
 from cases import batch_norm_1d, crossed
@@ -51,7 +55,8 @@ def test_closure_values_are_never_stale():
             assert hc.fori_loop(0, 2, lambda i, h: h * scale, torch.ones(()).to(DEVICE)) == scale**2  # noqa: B023
 
 
-def test_nothing_keeps_a_model_alive_and_fresh_closures_do_not_grow_memory():
+@pytest.mark.parametrize("calls", [30, pytest.param(10_000, marks=pytest.mark.full)])
+def test_nothing_keeps_a_model_alive_and_fresh_closures_do_not_grow_memory(calls):
     def call(scale):
         model = batch_norm_1d.build().to(DEVICE)
         with hc.lowered():
@@ -59,15 +64,21 @@ def test_nothing_keeps_a_model_alive_and_fresh_closures_do_not_grow_memory():
         sync()
         return weakref.ref(model), weakref.ref(model[1].running_mean)
 
-    def objects(calls):
-        alive = [ref for _ in range(calls) for ref in call(2.0)]
-        gc.collect()
-        assert not any(ref() is not None for ref in alive)
+    def in_use(calls):
+        """Python's objects, and the bytes that the process holds."""
+        for _ in range(10):
+            alive = [ref for _ in range(calls // 10) for ref in call(2.0)]
+            gc.collect()
+            assert not any(ref() is not None for ref in alive)
         del alive
-        return len(gc.get_objects())
+        resident = (
+            int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE if sys.platform == "linux" else 0
+        )
+        return len(gc.get_objects()), resident
 
-    before = objects(5)
-    assert objects(30) - before < 30
+    before, after = in_use(max(10, calls // 50)), in_use(calls)
+    assert after[0] - before[0] < 30
+    assert after[1] - before[1] < 2**24
 
 
 def test_inference_mode_deepcopy_and_pickling():
@@ -82,6 +93,32 @@ def test_inference_mode_deepcopy_and_pickling():
     file = io.BytesIO()
     torch.save(copy.deepcopy(model).cpu(), file)
     assert_same(state(torch.load(io.BytesIO(file.getvalue()), weights_only=False)), state(model))
+
+
+def test_outputs_and_carries_in_containers_are_checked_on_every_eager_step():
+    pair, x = collections.namedtuple("Pair", "h c"), torch.ones(2)
+    for wrap in (lambda t: (x, t), lambda t: [x, None, t], lambda t: {"a": x, "b": t}, lambda t: pair(x, t)):
+
+        def late(i, wrap=wrap):
+            return wrap(x.double() if i == 5 else x * i)
+
+        assert_same(hc.map(late, torch.arange(5)), plain.map(late, torch.arange(5)))
+        with pytest.raises(hc.CarryError, match="step 0 and step 5"):
+            hc.map(late, torch.arange(7))
+        with pytest.raises(hc.CarryError, match="float64"):
+            hc.fori_loop(0, 7, lambda i, _: late(i), wrap(x))
+
+
+def test_an_eager_output_keeps_the_value_of_its_step():
+    total, kept = torch.zeros(2), []
+    assert hc.map(lambda x: {"total": total.add_(x)}, torch.ones(6))["total"][:, 0].tolist() == [1, 2, 3, 4, 5, 6]
+
+    def overwrites_late(i):
+        kept.append(i * 1)
+        return (kept[4].zero_() if i == 6 else kept[-1],)
+
+    with pytest.raises(hc.StateError, match="earlier step"):
+        hc.map(overwrites_late, torch.arange(8))
 
 
 def test_threads_do_not_disturb_each_other():

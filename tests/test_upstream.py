@@ -8,7 +8,6 @@ import torch
 import torch.nn.functional as F
 from harness import DEVICE, LOWERED, ON_XLA, STOCK_DEVICE, Fn, assert_same, compare, reference, to
 from torch import nn
-from torch._dynamo.testing import CompileCounterWithBackend
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import hopcompat as hc
@@ -243,8 +242,23 @@ def data_chooses_and_counts(m, x, xs, n):
     return h, x.new_ones(i.item() + 1)
 
 
-@pytest.mark.parametrize("target", ["aot_eager", "export"])
-@pytest.mark.parametrize("function", [sizes_choose_and_count, data_chooses_and_counts])
+def inner_sizes_are_differences(m, x, xs, n):
+    h = m.ops.cond(n > 2, torch.sin, torch.cos, (x[1:].t().contiguous(),))
+    return m.ops.while_loop(lambda i, h: i < n, lambda i, h: (i + 1, h.sin()), (0, h))
+
+
+def data_gives_the_lengths(m, x, xs, n):
+    positive, k = x[x > 0], n.item()
+    total = k + positive.shape[0]
+    counted = m.ops.while_loop(lambda i, h: i < total, lambda i, h: (i + 1, h.sin()), (0, x))
+    scanned = m.ops.scan(lambda h, value: (h.sin() + value, h.cos()), x, positive)
+    return counted, scanned, m.ops.fori_loop(0, k, lambda i, h: h.sin() + i, x)
+
+
+@pytest.mark.parametrize("target", ["aot_eager", "export", "tuned"])
+@pytest.mark.parametrize(
+    "function", [sizes_choose_and_count, data_chooses_and_counts, inner_sizes_are_differences, data_gives_the_lengths]
+)
 @torch._dynamo.config.patch(capture_scalar_outputs=True, capture_dynamic_output_shape_ops=True)
 @torch.no_grad()
 def test_one_graph_serves_all_sizes(function, target):
@@ -257,11 +271,43 @@ def test_one_graph_serves_all_sizes(function, target):
         program = torch.export.export(model, to(small, STOCK_DEVICE), dynamic_shapes=shapes).module()
     else:
         torch._dynamo.reset()
-        counter = CompileCounterWithBackend(target)
-        program = torch.compile(model, backend=counter, dynamic=True, fullgraph=True)
-    for args in small, large:
-        assert_same(program(*to(args, STOCK_DEVICE)), twin(*args))
-    assert target == "export" or counter.frame_count == 1
+        compiler = hc.compile if target == "tuned" else functools.partial(torch.compile, backend=target)
+        program = compiler(model, dynamic=True, fullgraph=True)
+    assert_same(program(*to(small, STOCK_DEVICE)), twin(*small))
+    with torch.compiler.set_stance("fail_on_recompile"):
+        assert_same(program(*to(large, STOCK_DEVICE)), twin(*large))
+
+
+@torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True)
+def test_backward_through_a_size_that_depends_on_the_data():
+    def run(x):
+        return hc.cond(x.sum() > 0, torch.sin, torch.cos, (hc.map(torch.exp, x[x > 0]),)).sum()
+
+    x = torch.randn(9, device=STOCK_DEVICE, requires_grad=True)
+    compiled = torch.compile(run, backend="aot_eager", fullgraph=True)
+    assert_same(torch.autograd.grad(compiled(x), x), torch.autograd.grad(run(x), x))
+
+
+def test_a_float_from_item_is_refused_by_name():
+    def run(m, x):
+        scale = x.sum().item()
+        return hc.cond(x[0] > 0, lambda: x + scale, lambda: x * scale)
+
+    with pytest.raises(hc.TraceError, match="Close over the 0-d tensor"):
+        torch.export.export(Fn(run), (torch.ones(3),))
+
+
+def test_a_mismatch_of_dynamic_sizes_is_named():
+    def run(x):
+        return hc.cond(x.sum() > 0, lambda: x[2:].sin(), lambda: x.sin())
+
+    with pytest.raises(Exception, match="branch 0 and branch 1 return different things"):
+        torch.compile(run, backend="aot_eager", dynamic=True, fullgraph=True)(torch.ones(5))
+
+
+def test_a_write_to_xs_that_autograd_refuses_first():
+    with pytest.raises(hc.StateError, match="writes to `xs`"):
+        hc.map(lambda row: row.add_(1), torch.ones(3, 2, requires_grad=True) * 2)
 
 
 @pytest.mark.parametrize("mode", ["real", "symbolic"])

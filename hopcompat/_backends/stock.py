@@ -11,9 +11,8 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 
-from hopcompat import _torch
-from hopcompat._backends import copies
-from hopcompat._backends.copies import fresh
+from hopcompat import _copies, _torch
+from hopcompat._copies import fresh
 from hopcompat._ir.evaluate import evaluate
 from hopcompat._ir.records import Branch, Loop, Record, Spec, all_nodes, outputs, result_specs, row, spec
 from hopcompat._ir.sizes import Symbols, is_unknown, resolve, resolved, symbols
@@ -62,7 +61,7 @@ def _run(context: _Context, record: Record, operands: Sequence[Tensor]) -> list[
 def _loop(context: _Context, record: Loop, operands: Sequence[Tensor]) -> list[Tensor]:
     carry = [fresh(tensor) for tensor in operands[: record.carries]]
     if _torch.is_compiling() and not _torch.inductor_loops_are_repaired():
-        carry = [copies.opaque(tensor, position) for position, tensor in enumerate(carry)]
+        carry = [_copies.opaque(tensor, position) for position, tensor in enumerate(carry)]
     rest = _unaliased(operands[record.carries :])
     if record.xs:
         return _scan(context, record, carry, rest[: record.xs], rest[record.xs :])
@@ -156,14 +155,14 @@ def _function(graph: Graph, outer: _Context) -> Callable[..., tuple[Tensor, ...]
             return tuple(map(fresh, results))
         # Inductor would overwrite a carry that a later result is a view of, and 2.9 refuses one buffer twice.
         firsts = _firsts([*args[:split], *results])[split:]
-        return tuple(fresh(result) if first else copies.distinct(result) for result, first in zip(results, firsts))
+        return tuple(fresh(result) if first else _copies.distinct(result) for result, first in zip(results, firsts))
 
     return function
 
 
 def _apply(node: Node, target: Any, args: Any, kwargs: Any) -> Any:
     if not _torch.is_exporting():
-        return copies.apply(node, target, args, kwargs)
+        return _copies.apply(node, target, args, kwargs)
     if target is torch.ops.aten._native_batch_norm_legit_functional.default:
         # Every float that an earlier stock loop returns requires grad, and BatchNorm refuses such statistics.
         args = (*args[:3], args[3].detach(), args[4].detach(), *args[5:])

@@ -9,8 +9,9 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
-from hopcompat._ir.passes import extract
+from hopcompat._ir.passes import extract, reads
 from hopcompat._ir.records import Spec
+from hopcompat._ir.records import inputs as inputs_of
 
 aten = torch.ops.aten
 
@@ -57,6 +58,14 @@ class Trace:
     cotangents: dict[Output, Node] = field(default_factory=dict)
     gradients: dict[Variable, Node] = field(default_factory=dict)
     failure: Exception | None = None
+
+    def used(self, outputs: list[Output], backward: bool) -> set[Variable]:
+        """The variables that `outputs` depend on, and with `backward` those that gradients need or are taken for."""
+        gradients = self.gradients if backward else {}
+        results = [*map(self._output, outputs), *gradients.values()]
+        placeholders = inputs_of(self.graph)
+        read = {placeholders[i] for i in reads(self.graph, results)}
+        return {variable for variable, node in self.inputs.items() if node in read} | set(gradients)
 
     def forward(self, inputs: list[Variable], outputs: list[Output]) -> Graph:
         arguments = [self._input(variable) for variable in inputs]

@@ -20,7 +20,6 @@ from hopcompat._capture.trace import Captured
 from hopcompat._capture.variables import Output, Role, Trace, Variable
 from hopcompat._errors import user_line
 from hopcompat._ir import tracer
-from hopcompat._ir.passes import reads
 from hopcompat._ir.records import Branch, Loop, Record
 from hopcompat._lowering import layer_rows
 from hopcompat._results import join, split
@@ -74,10 +73,7 @@ def _run(
         for o in outputs
     ]
     differentiable = captured.differentiable and any(flags)
-    used = {variables[i] for trace in traces for i in reads(trace.forward(variables, outputs))}
-    for trace in traces if differentiable else ():
-        vjp = reads(trace.backward(variables, outputs))
-        used |= {variables[i] for i in vjp if i < len(variables)} | set(trace.gradients)
+    used = {variable for trace in traces for variable in trace.used(outputs, differentiable)}
     rows = [variable for variable in per_trip if variable in used] or per_trip[:1]
     inputs = carried + rows + [v for v in variables if v in used and v not in carried and v not in rows]
 

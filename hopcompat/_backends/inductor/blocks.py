@@ -9,8 +9,7 @@ from typing import Any
 from torch import Tensor
 from torch.fx import Graph, GraphModule
 
-from hopcompat import _torch
-from hopcompat._backends import copies
+from hopcompat import _copies, _torch
 from hopcompat._backends.inductor.plan import Block
 from hopcompat._ir.evaluate import evaluate
 from hopcompat._ir.records import inputs, outputs, spec
@@ -30,8 +29,8 @@ def compile_block(
 
     def function(*args: Any) -> list[Tensor]:
         known = dict(zip(sizes, args[count:]))
-        results = evaluate(graph, args[:count], call_in_trace, apply=copies.apply, constant=partial(resolve, known))
-        new = [copies.distinct(result) for position, result in enumerate(results) if position not in overwrites]
+        results = evaluate(graph, args[:count], call_in_trace, apply=_copies.apply, constant=partial(resolve, known))
+        new = [_copies.distinct(result) for position, result in enumerate(results) if position not in overwrites]
         for position, operand in overwrites.items():
             # Inductor makes this a write to the changed part alone, unless the old value is read after it.
             args[operand].copy_(results[position])
