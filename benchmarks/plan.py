@@ -43,11 +43,13 @@ def ratios(device: str) -> Iterator[Ratio]:
         return
     pair = job("stack", "unrolled", steps=48), job("stack", steps=48)
     yield Ratio("first-call", "first call on stack, unrolled over rolled", "first", pair)
+    yield Ratio("first-call", "the same, without Inductor's setup", "own", pair)
     pair = job("cell", "unrolled", steps=16), job("cell", steps=16)
     yield Ratio("first-call", "first call on cell at 16 steps, unrolled over rolled", "first", pair)
     yield Ratio("first-call", "time on cell at 16 steps, unrolled over rolled", "call", pair)
     pair = job("cell", steps=4096), job("cell", steps=16)
     yield Ratio("first-call", "first call on cell, 4,096 steps over 16", "first", pair)
+    yield Ratio("first-call", "the same, without Inductor's setup", "own", pair)
     if device != "cpu":
         return
     four = tuple(job("rows", steps=steps, rows=rows) for rows in (10_000, 1_000) for steps in (60_000, 20_000))

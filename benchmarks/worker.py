@@ -28,7 +28,8 @@ def contender(name: str, model: Any, device: str) -> Callable[[Any], Any]:
     if name == "stock" and device == "xla":
         from torch_xla.experimental.scan import scan
 
-        return partial(model.stock, scan)
+        steps: dict[None, Any] = {}  # It traces once only if it is given the same function on each call.
+        return partial(model.stock, lambda step, *args: scan(steps.setdefault(None, step), *args, is_fn_pure=True))
     if name == "stock":
         from torch._higher_order_ops.scan import scan
 
@@ -59,6 +60,8 @@ def prepare(name: str, model: Any, device: str, train: bool) -> Callable[[], tup
             output = function(model.data)
             gradients = torch.autograd.grad(output.square().mean(), parameters) if train else []
         wait()
+        if device == "xla":  # `sync` does not wait for what the openxla back end has started.
+            output.cpu(), [gradient.cpu() for gradient in gradients[:1]]
         return output.detach(), gradients
 
     return call
@@ -110,6 +113,11 @@ class Measurement:
         self._model = WORKLOADS[job["workload"]](**job["sizes"])
         self._call = prepare(job["contender"], self._model, job["device"], job["train"])
         start = time.perf_counter()
+        if job["device"] != "xla" and job["contender"] not in ("python", "eager", "jax"):
+            # With a cold cache, Inductor first probes the compiler and precompiles its headers, whatever the model.
+            compiler = hc.compile if job["contender"] == "hopcompat.compile" else torch.compile
+            compiler(lambda x: x.sin() + 1)(torch.ones(64, device=job["device"]))
+        setup = time.perf_counter() - start
         output, gradients = self._call()
         first = time.perf_counter() - start
         if job["contender"] == "jax":
@@ -119,6 +127,7 @@ class Measurement:
         sample = numbers(output)
         return {
             "first": first,
+            "own": first - setup,
             "sample": sample[:: max(1, len(sample) // 499)].tolist(),
             "gradient": float(np.sqrt(sum(np.square(numbers(leaf)).sum() for leaf in pytree.tree_leaves(gradients)))),
             "torch": torch.__version__,

@@ -227,11 +227,13 @@ def version(tensor: Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
-def versions(tensors: list[Tensor]) -> list[int]:
-    try:
-        return [tensor._version for tensor in tensors]
-    except RuntimeError:  # An inference tensor has none.
-        return [version(tensor) for tensor in tensors]
+def note_versions(tensors: list[Tensor], versions: list[int]) -> None:
+    """Extend `versions` to the length of `tensors`. This runs on every eager step."""
+    for tensor in tensors[len(versions) :]:
+        try:
+            versions.append(tensor._version)
+        except RuntimeError:  # An inference tensor has none.
+            versions.append(0)
 
 
 def storage_of(tensor: Tensor) -> int:

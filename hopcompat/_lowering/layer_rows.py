@@ -22,28 +22,39 @@ def is_opaque(like: Tensor) -> bool:
 
 
 def gather(rows: Sequence[Tensor]) -> Tensor:
-    return _operators()[0](list(rows)) if is_opaque(rows[0]) else torch.stack(list(rows))
+    return _Gather.apply(*rows) if is_opaque(rows[0]) else torch.stack(list(rows))
 
 
 def scatter(rows: Sequence[Tensor], stacked: Tensor) -> None:
     """The opaque form, for values that no gradient flows through."""
-    _operators()[1](list(rows), stacked)
+    _operators().scatter_rows(list(rows), stacked)
+
+
+class _Gather(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, *rows: Tensor) -> Tensor:
+        return _operators().gather_rows(list(rows))
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Any:
+        return gradient.unbind()
 
 
 @cache
-def _operators() -> tuple[Any, Any]:
+def _operators() -> Any:
+    """Not through `custom_op`, whose checks of each row in Python take longer than the copies."""
+
+    def define(name: str, schema: str, real: Any, fake: Any) -> None:
+        torch.library.define(f"hopcompat::{name}", schema)
+        torch.library.impl(f"hopcompat::{name}", "default", real)
+        torch.library.register_fake(f"hopcompat::{name}", fake)
+
     def copy(rows: list[Tensor], stacked: Tensor) -> None:
         _torch.copy_all([row.data for row in rows], stacked.unbind())
 
-    stack = torch.library.custom_op(
-        "hopcompat::gather_rows",
-        lambda rows: torch.stack(rows).contiguous(),
-        mutates_args=(),
-        schema="(Tensor[] rows) -> Tensor",
-    )
-    stack.register_fake(lambda rows: rows[0].new_empty((len(rows), *rows[0].shape)))
-    stack.register_autograd(lambda _, gradient: list(gradient.unbind()))
-    unstack = torch.library.custom_op(
-        "hopcompat::scatter_rows", copy, mutates_args=("rows",), schema="(Tensor(a!)[] rows, Tensor stacked) -> ()"
-    )
-    return stack, unstack
+    def empty(rows: list[Tensor]) -> Tensor:
+        return rows[0].new_empty((len(rows), *rows[0].shape))
+
+    define("gather_rows", "(Tensor[] rows) -> Tensor", lambda rows: torch.stack(rows).contiguous(), empty)
+    define("scatter_rows", "(Tensor(a!)[] rows, Tensor stacked) -> ()", copy, lambda rows, stacked: None)
+    return torch.ops.hopcompat

@@ -24,11 +24,13 @@ def matcher(example: Any) -> Matcher:
 
 
 def _tensor(example: Tensor) -> Matcher:
-    shape, dtype, device = example.shape, example.dtype, example.device
+    shape, dtype, device, on_cpu = example.shape, example.dtype, example.device, example.is_cpu
 
     def match(value: Any, found: list[Tensor]) -> bool:
         found.append(value)
-        return isinstance(value, Tensor) and value.shape == shape and value.dtype is dtype and value.device == device
+        if not isinstance(value, Tensor) or value.shape != shape or value.dtype is not dtype:
+            return False
+        return value.is_cpu if on_cpu else value.device == device
 
     return match
 

@@ -24,24 +24,26 @@ class Outputs:
         self._first: Any = None
         self._matches: Matcher = lambda value, found: False
         self._tensors: list[Tensor] = []
-        # Two lists, because a pair for each tensor would keep the garbage collector busy.
-        self._watched: list[Tensor] = []
+        self._originals: list[Tensor] = []  # of the trial's copies
         self._versions: list[int] = []
 
     def append(self, y: Any) -> None:
-        found: list[Tensor] = []
-        if not self._matches(y, found):
-            found = self._checked(y)
+        tensors, start = self._tensors, len(self._tensors)
+        if not self._matches(y, tensors):
+            tensors[start:] = self._checked(y)
         self._steps += 1
-        if not self._copies or self._steps <= self._TRIAL:
-            self._watched += found
-            self._versions += _torch.versions(found)
-        self._tensors += [tensor.clone() for tensor in found] if self._copies else found
+        if not self._copies:
+            _torch.note_versions(tensors, self._versions)
+            return
+        if self._steps <= self._TRIAL:
+            self._originals += tensors[start:]
+            _torch.note_versions(self._originals, self._versions)
+        tensors[start:] = [tensor.clone() for tensor in tensors[start:]]
         if self._steps == self._TRIAL:
-            self._copies, self._watched, self._versions = self._reused(), [], []
+            self._copies, self._originals, self._versions = self._reused(), [], []
 
     def stacked(self) -> Any:
-        if not self._copies and self._written():
+        if not self._copies and self._written(self._tensors):
             fail(StateError, "A step wrote to the output of an earlier step.\nReturn a `.clone()` of it as `y`.")
         first, layout = split(self._first)
         return join(layout, [torch.stack(self._tensors[i :: len(first)]) for i in range(len(first))])
@@ -54,11 +56,14 @@ class Outputs:
         self._first, self._matches = join(layout, tensors), matcher(y)
         return tensors
 
-    def _written(self) -> bool:
-        return _torch.versions(self._watched) != self._versions
+    def _written(self, tensors: list[Tensor]) -> bool:
+        now: list[int] = []
+        _torch.note_versions(tensors, now)
+        return now != self._versions
 
     def _reused(self) -> bool:
         """Whether an output has been written since, or shares its memory with another, as a buffer would."""
-        if any(y.is_inference() or _torch.is_func_wrapper(y) for y in self._watched) or self._written():
+        ys = self._originals
+        if any(y.is_inference() or _torch.is_func_wrapper(y) for y in ys) or self._written(ys):
             return True
-        return len(set(map(_torch.storage_of, self._watched))) < len(self._watched)
+        return len(set(map(_torch.storage_of, ys))) < len(ys)

@@ -96,12 +96,12 @@ class Carry:
 
     def __init__(self, parts: Sequence[Any], device: torch.device, body: str, roots: Callable[[], list[str]]) -> None:
         self._body, self._roots = body, roots
-        self.flat = all([isinstance(part, Tensor) for part in parts])
-        if not self.flat:
-            parts = [tensors_only(part, device, name) for part, name in zip(parts, roots())]
-            self.flat = all([isinstance(part, Tensor) for part in parts])
         self.initial = tuple(parts)
         self._leaves, self._structure = pytree.tree_flatten(self.initial)
+        if not all([leaf is None or isinstance(leaf, Tensor) for leaf in self._leaves]):
+            self.initial = tuple([tensors_only(part, device, name) for part, name in zip(parts, roots())])
+            self._leaves = pytree.tree_leaves(self.initial)
+        self.flat = all([isinstance(part, Tensor) for part in self.initial])
         self.tensors = [leaf for leaf in self._leaves if leaf is not None]
 
     def names(self) -> list[str]:
