@@ -95,13 +95,14 @@ if not ON_XLA:
         assert_same(state(module), state(twin))
 
     @pytest.mark.usefixtures("float64")
-    @pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+    @pytest.mark.parametrize("backend", ["aot_eager", "inductor", "tuned"])
     @pytest.mark.parametrize("kind", ["scan", "while"])
     def test_one_compilation_trains_any_batch_and_length(kind, backend):
         model, _ = example(kind)
         twin = reference(model)
         torch._dynamo.reset()
-        function = torch.compile(model.to(DEVICE), backend=backend, fullgraph=True, dynamic=True)
+        options = {} if backend == "tuned" else {"backend": backend}
+        function = hc.compile(model.to(DEVICE), fullgraph=True, dynamic=True, **options)
         for number, sizes in enumerate(((5, 4), (6, 7), (2, 9))):
             args = example(kind, *sizes)[1]
             with torch.compiler.set_stance("fail_on_recompile" if number else "default"):

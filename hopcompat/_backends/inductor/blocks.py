@@ -18,7 +18,8 @@ from hopcompat._ir.tracer import call_in_trace
 from hopcompat._torch_inductor import compile_bare
 
 # A block is a plain Python function that calls kernels, whatever the user chose for the graph around it.
-_PLAIN = {"cpp_wrapper": False, "freezing": False, "graph_partition": False, "triton.cudagraphs": False}
+_PLAIN = {"freezing": False, "graph_partition": False, "triton.cudagraphs": False}
+_PLAIN["keep_output_stride"] = True  # Results are moved as contiguous memory.
 
 
 def compile_block(

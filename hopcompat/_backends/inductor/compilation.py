@@ -42,7 +42,8 @@ _numbers = itertools.count()
 
 
 def compile_graph(graph: GraphModule, inputs: list[Any], options: dict[str, Any]) -> Any:
-    options = {**known_options(_OPTIONS), **options}
+    # Inductor's C++ wrapper crashes on our call (2.13), and has nothing to add to loops that are C++ already.
+    options = {**known_options(_OPTIONS), **options, "cpp_wrapper": False}
     pending: list[Any] = []
 
     def defer(record: Record, operands: Sequence[Tensor]) -> list[Tensor]:

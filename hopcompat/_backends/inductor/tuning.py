@@ -66,7 +66,7 @@ def _invariant(loop: Loop) -> dict[Node, None]:
 
 def _cannot_fail(node: Any) -> bool:
     """A while loop may make no trip, and must then raise nothing."""
-    is_float = all("spec" in source.meta and spec(source).dtype.is_floating_point for source in node.all_input_nodes)
+    is_float = all("spec" in n.meta and spec(n).dtype.is_floating_point for n in (node, *node.all_input_nodes))
     return is_float and (getattr(node.target, "is_view", False) or has_tag(node, torch.Tag.pointwise))
 
 
