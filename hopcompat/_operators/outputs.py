@@ -41,6 +41,7 @@ class Outputs:
         tensors[start:] = [tensor.clone() for tensor in tensors[start:]]
         if self._steps == self._TRIAL:
             self._copies, self._originals, self._versions = self._reused(), [], []
+            _torch.note_versions(tensors, self._versions)
 
     def stacked(self) -> Any:
         if not self._copies and self._written(self._tensors):
