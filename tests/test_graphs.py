@@ -22,8 +22,15 @@ def stepping(m, x, xs, kind):
     return m.ops.while_loop(lambda i, h: i < xs.shape[0], lambda i, h: (i + 1, m.f(h + xs[i])), (0, x))
 
 
+class Named(Fn):
+    """On 2.9 no exported module, with or without a loop, can check sizes that it gets through `*args`."""
+
+    def forward(self, x, xs, kind):
+        return super().forward(x, xs, kind)
+
+
 def example(kind, length=5, batch=4):
-    return Fn(stepping, f=batch_norm_1d.build()), (torch.randn(batch, 3), torch.randn(length, batch, 3), kind)
+    return Named(stepping, f=batch_norm_1d.build()), (torch.randn(batch, 3), torch.randn(length, batch, 3), kind)
 
 
 def moved(args, device=DEVICE):
@@ -84,7 +91,7 @@ if not ON_XLA:
     def test_export_holds_one_loop_for_any_batch_and_length(kind, strict):
         model, args = example(kind)
         twin, (batch, length) = reference(model), torch.export.dims("batch", "length", min=2, max=1000)
-        shapes = {"args": ({0: batch}, {0: length, 1: batch}, None)}
+        shapes = {0: batch}, {0: length, 1: batch}, None
         program = torch.export.export(model.to(DEVICE), moved(args), dynamic_shapes=shapes, strict=strict)
         found = targets(program.graph_module)
         assert sum(map(found.count, LOOPS)) == 1 and FUNCTIONAL in found
