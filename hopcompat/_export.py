@@ -54,6 +54,7 @@ def export(
         program = torch.export.export(module, tuple(args), dict(kwargs or {}), dynamic_shapes=dynamic_shapes)
     finally:
         snapshot.restore()
+        _torch.remove_assignment_hooks()
     _own_tensors(program)
     _separate_names(program)
     return functional(program) if _has_write_in_dead_code(program) else program

@@ -192,13 +192,18 @@ def saved_tensor_hooks_off() -> Iterator[None]:
 @contextlib.contextmanager
 def assignment_hook_off() -> Iterator[None]:
     """Export watches assignments to buffers through a global hook, which fails on a tensor of another trace."""
-    hooks = torch.nn.modules.module._global_buffer_registration_hooks
-    keys = [key for key, hook in hooks.items() if getattr(hook, "__name__", "") == "_map_assigned_buffer_to_proxy"]
-    removed = {key: hooks.pop(key) for key in keys}
+    removed = remove_assignment_hooks()
     try:
         yield
     finally:
-        hooks.update(removed)
+        torch.nn.modules.module._global_buffer_registration_hooks.update(removed)
+
+
+def remove_assignment_hooks() -> dict[int, Any]:
+    """On 2.9 an export that fails leaves its hook behind, and Dynamo then fails on every assignment to a buffer."""
+    hooks = torch.nn.modules.module._global_buffer_registration_hooks
+    keys = [key for key, hook in hooks.items() if getattr(hook, "__name__", "") == "_map_assigned_buffer_to_proxy"]
+    return {key: hooks.pop(key) for key in keys}
 
 
 @contextlib.contextmanager

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import importlib
 import os
 import zipfile
@@ -268,13 +269,18 @@ def _with_opset(ir: Any, model: Any, wanted: int) -> Any:
     """torch's exporter, asked for an opset that it cannot reach, logs that and writes another."""
     import onnx
 
+    for node in model.graph.all_nodes():
+        # onnx 1.23, the last for Python 3.10, keeps these defaults in opsets that do not have them.
+        for name in ("noop_with_empty_axes", "allowzero"):
+            if node.attributes.get_int(name) == 0:
+                del node.attributes[name]
     proto, present = ir.to_proto(model), model.opset_imports[""]
     if wanted > present:
         fail(ArgumentError, f"torch's exporter cannot reach opset {wanted}. Pass `opset_version={present}`.")
     lowest, reason = present, None
     for version in range(present - 1, wanted - 1, -1):
         try:
-            lower = onnx.version_converter.convert_version(proto, version)
+            lower = _converted(onnx, proto, version)
             onnx.checker.check_model(lower, full_check=True)
         except (
             RuntimeError,
@@ -292,6 +298,19 @@ def _with_opset(ir: Any, model: Any, wanted: int) -> Any:
             f"Converting it further fails with: {str(reason).strip()}",
         )
     return ir.from_proto(proto)
+
+
+def _converted(onnx: Any, proto: Any, version: int) -> Any:
+    try:
+        return onnx.version_converter.convert_version(proto, version)
+    except RuntimeError:
+        if version != 13:
+            raise
+    # onnx 1.23 has no way down for arithmetic. Opset 14 only added types, attributes and operators, which the checker
+    # will find.
+    relabelled = copy.deepcopy(proto)
+    next(entry for entry in relabelled.opset_import if not entry.domain).version = version
+    return relabelled
 
 
 def _save_arrays(path: Path, arrays: dict[str, np.ndarray]) -> None:

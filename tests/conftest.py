@@ -4,6 +4,8 @@ import harness
 import pytest
 import torch
 
+from hopcompat import _torch
+
 
 def pytest_addoption(parser):
     parser.addoption("--full", action="store_true", help="run every case on every compiler, not a covering sample")
@@ -25,8 +27,9 @@ def pytest_sessionstart():
 
 
 @pytest.fixture(autouse=True)
-def _seed():
+def _fresh_start():
     torch.manual_seed(0)
+    _torch.remove_assignment_hooks()  # left by a test of torch's own export that fails on purpose
 
 
 @pytest.fixture

@@ -53,6 +53,13 @@ class Fn(Model):
         return self.function(self, *args)
 
 
+class Named(Fn):
+    """On 2.9 no exported module, with or without a loop, can check sizes that it gets through `*args`."""
+
+    def forward(self, x, xs, n):
+        return super().forward(x, xs, n)
+
+
 def reference(model):
     twin = copy.deepcopy(model)
     for module in twin.modules():

@@ -5,7 +5,7 @@ import re
 import pytest
 import torch
 from cases import batch_norm_1d, crossed
-from harness import DEVICE, LOWERED, ON_XLA, Fn, assert_same, compare, lowerings, reference, state, sync
+from harness import DEVICE, LOWERED, ON_XLA, Fn, Named, assert_same, compare, lowerings, reference, state, sync
 from torch import nn
 from torch._dynamo.backends.common import aot_autograd
 from torch._subclasses.fake_tensor import FakeTensorMode
@@ -20,13 +20,6 @@ def stepping(m, x, xs, kind):
     if kind == "scan":
         return m.ops.scan(lambda h, row: (m.f(h + row), h), x, xs)
     return m.ops.while_loop(lambda i, h: i < xs.shape[0], lambda i, h: (i + 1, m.f(h + xs[i])), (0, x))
-
-
-class Named(Fn):
-    """On 2.9 no exported module, with or without a loop, can check sizes that it gets through `*args`."""
-
-    def forward(self, x, xs, kind):
-        return super().forward(x, xs, kind)
 
 
 def example(kind, length=5, batch=4):

@@ -6,7 +6,7 @@ import functools
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import DEVICE, LOWERED, ON_XLA, STOCK_DEVICE, Fn, assert_same, compare, reference, to
+from harness import DEVICE, LOWERED, ON_XLA, STOCK_DEVICE, Fn, Named, assert_same, compare, reference, to
 from torch import nn
 from torch.fx.experimental.proxy_tensor import make_fx
 
@@ -26,7 +26,7 @@ def habit(function):
 
 
 def build(function):
-    model = Fn(function, linear=nn.Linear(3, 3), layers=nn.ModuleList(nn.Linear(3, 3) for _ in range(3)))
+    model = Named(function, linear=nn.Linear(3, 3), layers=nn.ModuleList(nn.Linear(3, 3) for _ in range(3)))
     return model, (torch.randn(4, 3, requires_grad=True), torch.randn(5, 4, 3, requires_grad=True), torch.tensor(3))
 
 
@@ -267,7 +267,7 @@ def test_one_graph_serves_all_sizes(function, target):
     large = torch.randn(7, 3, requires_grad=True), torch.randn(6, 7, 3, requires_grad=True), torch.tensor(2)
     if target == "export":
         dynamic = torch.export.Dim.AUTO
-        shapes = (({0: dynamic}, {0: dynamic, 1: dynamic}, None),)
+        shapes = {0: dynamic}, {0: dynamic, 1: dynamic}, None
         program = torch.export.export(model, to(small, STOCK_DEVICE), dynamic_shapes=shapes).module()
     else:
         torch._dynamo.reset()
@@ -294,7 +294,8 @@ def test_a_float_from_item_is_refused_by_name():
         return hc.cond(x[0] > 0, lambda: x + scale, lambda: x * scale)
 
     with pytest.raises(hc.TraceError, match="Close over the 0-d tensor"):
-        torch.export.export(Fn(run), (torch.ones(3),))
+        hc.export(Fn(run), (torch.ones(3),))
+    assert not torch.nn.modules.module._global_buffer_registration_hooks  # 2.9's export leaves one when it fails.
 
 
 def test_a_mismatch_of_dynamic_sizes_is_named():
