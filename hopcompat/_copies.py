@@ -9,6 +9,12 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
+from hopcompat import _torch
+
+aten = torch.ops.aten
+
+_LOOKUPS = (aten._unsafe_index.Tensor, aten.index.Tensor, aten.index_select.default)
+
 
 def fresh(tensor: Tensor) -> Tensor:
     """A plain copy. The stock operators refuse results that alias anything, and a carry's strides must not change."""
@@ -42,6 +48,10 @@ def stored(tensor: Tensor) -> Tensor:
 
 
 def apply(node: Node, target: Any, args: Any, kwargs: Any) -> Any:
-    """Make a graph's call. Inlined as a tree, the rounds of the random hash would grow exponentially."""
+    """Make a graph's call, and store the result where Inductor must not inline it."""
     result = target(*args, **kwargs)
-    return stored(result) if target is torch.ops.aten.bitwise_xor.Tensor and result.dim() == 0 else result
+    if target is aten.bitwise_xor.Tensor and result.dim() == 0:
+        return stored(result)  # As a tree, the rounds of the random hash would grow exponentially.
+    if target in _LOOKUPS and result.dim() > 2 and result.is_cpu and _torch.is_tracing():
+        return result if _torch.inductor_transposes_lookups() else stored(result)
+    return result

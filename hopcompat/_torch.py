@@ -36,6 +36,8 @@ _PRIVATE: dict[str, tuple[str, ...]] = {
     "FunctionalTensorMode": ("torch._subclasses.functional_tensor:FunctionalTensorMode",),
     "TorchDispatchMode": ("torch.utils._python_dispatch:TorchDispatchMode",),
     "disable_dispatch_modes": ("torch.utils._python_dispatch:_disable_current_modes",),
+    "current_dispatch_mode": ("torch.utils._python_dispatch:_get_current_dispatch_mode",),
+    "pop_dispatch_mode": ("torch.utils._python_dispatch:_pop_mode_temporarily",),
     "enable_python_dispatcher": ("torch._dispatch.python:enable_python_dispatcher",),
     "func_transforms_off": ("torch._functorch.pyfunctorch:temporarily_clear_interpreter_stack",),
     "DeviceContext": ("torch.utils._device:DeviceContext",),
@@ -190,6 +192,15 @@ def saved_tensor_hooks_off() -> Iterator[None]:
 
 
 @contextlib.contextmanager
+def checkpoint_mode_off() -> Iterator[None]:
+    """Selective checkpointing, which 2.16 uses for every compiled `checkpoint`, has no rule for the stock loops."""
+    with contextlib.ExitStack() as stack:
+        while type(_get("current_dispatch_mode")()).__module__ == "torch.utils.checkpoint":
+            stack.enter_context(_get("pop_dispatch_mode")())
+        yield
+
+
+@contextlib.contextmanager
 def assignment_hook_off() -> Iterator[None]:
     """Export watches assignments to buffers through a global hook, which fails on a tensor of another trace."""
     removed = remove_assignment_hooks()
@@ -320,6 +331,12 @@ def module_class(module: torch.nn.Module) -> type:
 def inductor_loops_are_repaired() -> bool:
     """On 2.9 Inductor fails on carries that start equal. This method is newer."""
     return hasattr(importlib.import_module("torch._inductor.ir").WhileLoop, "_maybe_wrap_as_tensor_box")
+
+
+def inductor_transposes_lookups() -> bool:
+    """On 2.9 and 2.11 the C++ for `xs[i].t()` uses the index before declaring it. The repair asks for `SymT`."""
+    kernel = importlib.import_module("torch._inductor.codegen.cpp").CppTile2DKernel
+    return "SymT" in kernel.need_vec_transpose.__code__.co_names
 
 
 # Where tracing redirects a call

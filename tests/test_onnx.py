@@ -207,6 +207,10 @@ def without_statistics():
 
 @pytest.mark.parametrize("opset", [12, None])
 def test_batch_norm_without_statistics(opset, path):
+    if opset and torch.torch_version.TorchVersion(onnx.__version__) < "1.24":  # Its converter stops at 13.
+        with pytest.raises(hc.ArgumentError, match="pass `opset_version=13`"):
+            hc.onnx.export(without_statistics(), (torch.randn(1, 3, 64, 64),), path, opset_version=opset)
+        opset = 13
     check(without_statistics(), [(torch.randn(1, 3, 64, 64),) for _ in range(2)], path, opset_version=opset)
     assert not path.with_name("model.state.npz").exists()
 

@@ -27,7 +27,8 @@ class _Context(NamedTuple):
 def run(record: Record, operands: Sequence[Tensor]) -> list[Tensor]:
     sizes = symbols(record, operands)
     use_scan = not _torch.is_exporting() or _scan_survives_grad(sizes, record, operands)
-    return _run(_Context(sizes, use_scan), record, operands)
+    with _torch.checkpoint_mode_off():
+        return _run(_Context(sizes, use_scan), record, operands)
 
 
 def _scan_survives_grad(sizes: Symbols, record: Record, operands: Sequence[Tensor]) -> bool:
