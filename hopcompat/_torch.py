@@ -164,7 +164,7 @@ def outer_modes_off() -> Iterator[None]:
 
 def symint(shape_env: Any, symbol: Any) -> Any:
     """The symbolic number for a sympy symbol."""
-    examples = getattr(shape_env, "backed_var_to_val", None) or getattr(shape_env, "var_to_val", {})
+    examples = shape_env.backed_var_to_val if hasattr(shape_env, "backed_var_to_val") else shape_env.var_to_val
     if symbol in examples:  # Without its example value, Inductor could not guard on it.
         return shape_env.create_symintnode(symbol, hint=int(examples[symbol]))
     # A size that depends on the data is renamed in each trace. Take the first that the graph knows, from forward.
@@ -211,7 +211,7 @@ def assignment_hook_off() -> Iterator[None]:
 
 
 def remove_assignment_hooks() -> dict[int, Any]:
-    """On 2.9 an export that fails leaves its hook behind, and Dynamo then fails on every assignment to a buffer."""
+    """Up to 2.11 an export that fails leaves its hook behind, and Dynamo then fails on every assignment to a buffer."""
     hooks = torch.nn.modules.module._global_buffer_registration_hooks
     keys = [key for key, hook in hooks.items() if getattr(hook, "__name__", "") == "_map_assigned_buffer_to_proxy"]
     return {key: hooks.pop(key) for key in keys}

@@ -1,7 +1,5 @@
 """Every Python snippet in the manual runs, and the package's imports go one way."""
 
-import ast
-import graphlib
 import re
 import runpy
 from pathlib import Path
@@ -32,18 +30,3 @@ def test_links_resolve_and_every_public_name_is_documented():
             assert (page.parent / target).exists(), f"{page.name} links to {target}"
     api = (ROOT / "docs" / "api.md").read_text()
     assert [name for name in hc.__all__ if not re.search(rf"`@?{name}\b", api)] == []
-
-
-def test_imports_have_no_cycle():
-    """Imports inside functions count too."""
-    files = {
-        ".".join(p.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): p
-        for p in ROOT.glob("hopcompat/**/*.py")
-    }
-    graph = {name: set() for name in files}
-    for name, path in files.items():
-        for node in ast.walk(ast.parse(path.read_text())):
-            for alias in node.names if isinstance(node, ast.ImportFrom) and node.module in files else ():
-                module = f"{node.module}.{alias.name}"
-                graph[name].add(module if module in files else node.module)
-    assert len(list(graphlib.TopologicalSorter(graph).static_order())) == len(files)

@@ -66,8 +66,8 @@ def test_nothing_keeps_a_model_alive_and_fresh_closures_do_not_grow_memory(calls
 
     def in_use(calls):
         """Python's objects, and the bytes that the process holds."""
-        for _ in range(10):
-            alive = [ref for _ in range(calls // 10) for ref in call(2.0)]
+        for start in range(0, calls, 200):
+            alive = [ref for _ in range(min(200, calls - start)) for ref in call(2.0)]
             gc.collect()
             assert not any(ref() is not None for ref in alive)
         del alive
