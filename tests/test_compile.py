@@ -87,14 +87,17 @@ def test_convolutions_are_kept_for_backward_and_pooling_is_scattered(played):
     assert seen[-1].plan.saved_bytes(3) == 3 * x.nbytes * (1 + ON_CPU) and not played
 
 
-def test_threads_share_one_compiled_loop():
+def test_threads_share_one_compiled_loop(played):
+    """Without `fullgraph`, for which 2.11 flips a switch that all threads share, and may leave it on."""
+
     def run(x):
         return hc.scan(lambda h, _: ((h * x).cos(), h), x, length=2000)[1]
 
-    function, xs = hc.compile(run, fullgraph=True), list(torch.rand(8, 64))
+    function, xs = hc.compile(run), list(torch.rand(8, 64))
     function(xs[0])
     with ThreadPoolExecutor(4) as pool:
         assert_same(list(pool.map(function, xs)), [run(x) for x in xs])
+    assert played == [2000] * 9
 
 
 def test_random_loops_draw_anew():
