@@ -200,6 +200,10 @@ def checkpoint_mode_off() -> Iterator[None]:
         yield
 
 
+def functionalization_on() -> Any:
+    return torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.Functionalize, False)
+
+
 @contextlib.contextmanager
 def assignment_hook_off() -> Iterator[None]:
     """Export watches assignments to buffers through a global hook, which fails on a tensor of another trace."""

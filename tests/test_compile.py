@@ -8,7 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from cases import batch_norm_1d
-from harness import DEVICE, ON_XLA, Fn, assert_same, compare, gradients, lowerings, prepare, reference
+from harness import DEVICE, ON_XLA, STOCK_DEVICE, Fn, assert_same, compare, gradients, lowerings, prepare, reference
 from torch import nn
 
 import hopcompat as hc
@@ -47,7 +47,7 @@ def test_long_loops_and_their_errors(played):
         def body(i, total):
             return i + 1, total + table[i]
 
-        return m.ops.while_loop(lambda i, _: i < n, body, (0, 0)), m.ops.scan(lambda c, x: (c + x, c), 0, table)
+        return m.ops.while_loop(lambda i, _: i < n, body, (n * 0, 0)), m.ops.scan(lambda c, x: (c + x, c), 0, table)
 
     model, table = Fn(count), torch.arange(2 * native._TRIPS_AT_A_TIME + 5)
     function, _ = prepare(model, (), "tuned")
@@ -64,17 +64,17 @@ def test_dynamic_sizes_compile_once(played):
         return m.ops.scan(lambda h, x: ((h * m.w + x).sin(), h[1:].sum(0)), h, xs)
 
     model = Fn(run, w=nn.Parameter(torch.rand(3)))
-    twin, model = reference(model), model.to(DEVICE)
+    twin, model = reference(model), model.to(STOCK_DEVICE)  # XLA has no dynamic sizes.
     torch._dynamo.reset()
     function = hc.compile(model, fullgraph=True, dynamic=True)
     for number, (length, batch) in enumerate([(5, 4), (9, 6), (3, 17)]):
         h, xs = torch.randn(batch, 3), torch.randn(length, batch, 3)
         with lowerings() as seen:
-            actual, expected = function(h.to(DEVICE), xs.to(DEVICE)), twin(h, xs)
+            actual, expected = function(h.to(STOCK_DEVICE), xs.to(STOCK_DEVICE)), twin(h, xs)
         actual[1].sum().backward(), expected[1].sum().backward()
         assert_same((actual, gradients(model, ())), (expected, gradients(twin, ())))
-        assert bool(seen) == (number == 0) or ON_XLA
-    assert played == [5, 5, 9, 9, 3, 3] * ON_CPU
+        assert bool(seen) == (number == 0)
+    assert played == [5, 5, 9, 9, 3, 3] * (STOCK_DEVICE == "cpu")
 
 
 @pytest.mark.usefixtures("float64")
@@ -98,6 +98,11 @@ def test_threads_share_one_compiled_loop(played):
     with ThreadPoolExecutor(4) as pool:
         assert_same(list(pool.map(function, xs)), [run(x) for x in xs])
     assert played == [2000] * 9
+
+
+def test_rows_and_columns_of_a_square_carry():
+    model = Fn(lambda m, x: m.ops.fori_loop(0, 2, lambda i, h: h + h[0] - 2 * h[:, 0] + h[1:, 1].sum(), x))
+    compare(model, (torch.randn(3, 3),), "tuned")
 
 
 def test_random_loops_draw_anew():

@@ -1,4 +1,4 @@
-"""Every Python snippet in the manual runs, and the package's imports go one way."""
+"""Every Python snippet in the manual runs, and its links resolve."""
 
 import re
 import runpy

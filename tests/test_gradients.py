@@ -3,6 +3,7 @@
 import copy
 import math
 
+import harness
 import pytest
 import torch
 from cases import batch_norm_1d, crossed
@@ -203,7 +204,7 @@ def test_saved_tensor_hooks_around_an_operator_see_only_real_tensors(operator):
 
 
 @pytest.mark.parametrize("target", ["eager", "aot_eager", "tuned"])
-def test_torch_s_checkpoint_around_a_loop(target):
+def test_torch_s_checkpoint_around_a_loop(target, monkeypatch):
     def run(m, x):
         def loop(x):
             return m.ops.scan(lambda h, _: (m.f(h).sin(), None), x, length=5, checkpoints=2)[0]
@@ -211,7 +212,8 @@ def test_torch_s_checkpoint_around_a_loop(target):
         return checkpoint(loop, x, use_reentrant=False, preserve_rng_state=False)
 
     model, x = Fn(run, f=nn.Linear(3, 3)), torch.randn(4, 3, requires_grad=True)
-    compare(model, (x,), ("xla" if target == "eager" else COMPILER) if ON_XLA else target, grad=True)
+    monkeypatch.setattr(harness, "DEVICE", harness.STOCK_DEVICE)  # torch's `checkpoint` does not take XLA tensors.
+    compare(model, (x,), target, grad=True)
 
 
 def test_double_backward_is_refused():

@@ -62,7 +62,9 @@ def run(record: Record, operands: Sequence[Tensor]) -> list[Tensor]:
 
 def _call(entry: _Entry, operands: list[Tensor]) -> list[Tensor]:
     if entry.built is None:
-        entry.built = _build(entry.record, operands)
+        # Inside an operator, a view would reach torch_xla's `as_strided`, which takes `square[0]` for a column.
+        with _torch.functionalization_on():
+            entry.built = _build(entry.record, operands)
     computation, hoisted = entry.built
     return list(_XLAC._xla_user_computation("xla::hopcompat", [*operands, *hoisted], computation))
 
