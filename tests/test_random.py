@@ -73,11 +73,6 @@ def test_attention_dropout_is_repeated_in_backward():
     torch.testing.assert_close(v.grad[..., 0].cpu(), weights.sum(-2).detach().cpu())
 
 
-def test_a_draw_that_cannot_be_repeated_is_refused():
-    with hc.lowered(), pytest.raises(hc.TraceError, match="poisson"):
-        hc.map(lambda x: x * torch.poisson(x.detach()), torch.ones(2, 3).to(DEVICE).requires_grad_())
-
-
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
 @pytest.mark.parametrize(("low", "high"), [(1, 2), (-3, -1), (-1, 0), (0.1, 0.7), (1e3, 1e3 + 8)])
 def test_uniform_stays_below_its_upper_bound(dtype, low, high):

@@ -94,7 +94,7 @@ OPERATORS = {
 REFUSED = {
     *("adaptive_max_pool3d", "adaptive_avg_pool2d", "grid_sample", "median", "logcumsumexp", "searchsorted", "windows"),
     *("masked_scatter", "embedding_bag", "cdist", "fft", "stft", "slogdet", "cholesky", "solve", "inverse"),
-    *("matrix_exp", "lgamma", "max_pool2d_dilated"),
+    *("matrix_exp", "max_pool2d_dilated"),
 }
 QUICK = {"max_pool3d", "quantile", "cummax", "views_in_place", "rows_by_rank", "slogdet", "max_pool2d_dilated"}
 

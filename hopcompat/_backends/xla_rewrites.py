@@ -14,7 +14,7 @@ from torch.overrides import TorchFunctionMode
 from torch_xla.debug import metrics
 
 from hopcompat import _compat
-from hopcompat._backends import xla_quantization
+from hopcompat._backends import xla_gamma, xla_quantization
 from hopcompat._errors import TraceError, fail
 
 aten = torch.ops.aten
@@ -67,6 +67,7 @@ REWRITES: dict[Any, Callable[..., Any]] = {
     aten.aminmax.default: _aminmax,
     aten.cummax.default: _cummax,
     aten._weight_norm_interface_backward.default: _weight_norm_backward,
+    **xla_gamma.REWRITES,
     **xla_quantization.REWRITES,
 }
 
