@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
@@ -9,10 +11,31 @@ from hopcompat import _compat
 from hopcompat._errors import STEP_LIMIT, AssumptionError, StepLimitError, fail
 
 
-def ensure(condition: Tensor, message: str) -> None:
+class Failure(NamedTuple):
+    message: str
+    kind: type[Exception] | None = None  # what the Python loop raises; None for an error of ours
+
+
+def ensure(condition: Tensor, message: str, kind: type[Exception] | None = None) -> None:
     """Raise `message` unless `condition` holds: now, or when the graph being traced runs. It costs one host sync."""
     if torch.compiler.is_dynamo_compiling() or _compat.is_tracing():
-        # A failed assertion on a GPU would end the CUDA context.
-        _compat.assert_async(condition.cpu() if condition.is_cuda else condition, message)
-    elif not condition:
+        if not _check_in_body(condition, Failure(message, kind)):
+            # A failed assertion on a GPU would end the CUDA context.
+            _compat.assert_async(condition.cpu() if condition.is_cuda else condition, message)
+    elif condition:
+        return
+    elif kind is None:
         fail(StepLimitError if message.startswith(STEP_LIMIT) else AssumptionError, message)
+    else:
+        raise kind.__new__(kind, message)  # Its constructor may take other arguments.
+
+
+def _check_in_body(condition: Tensor, failure: Failure) -> bool:
+    if torch.compiler.is_dynamo_compiling():
+        return False
+    from hopcompat._ir import tracer
+
+    check = getattr(tracer.current(), "check", None)
+    if check is not None:
+        check(condition, failure)
+    return check is not None

@@ -9,13 +9,12 @@ from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from hopcompat import _compat
+from hopcompat._assertions import Failure
 from hopcompat._capture import random
 from hopcompat._capture.session import Session
-from hopcompat._capture.variables import Role
 from hopcompat._compat import TorchDispatchMode
 from hopcompat._errors import StateError, TraceError, describe, user_line
 from hopcompat._ir.recorder import LIFTS
-from hopcompat._ir.records import Spec
 from hopcompat._ir.tracer import map_tensors
 
 aten = torch.ops.aten
@@ -68,9 +67,10 @@ class Operators(TorchDispatchMode):
 
     def _operate(self, func: Any, args: Any, kwargs: Any) -> Any:
         if func.overloadpacket is aten._assert_async:
-            return self._check(args[0], args[1] if len(args) > 1 else "An assertion in the body failed.")
+            return self._session.check(args[0], Failure(args[1] if args[1:] else "An assertion in the body failed."))
         if func is aten._linalg_check_errors.default:
-            return self._check((args[0] == 0).all(), f"{args[1]} failed in the body: the matrix is not suitable.")
+            failure = Failure(f"{args[1]} failed in the body: the matrix is not suitable.")
+            return self._session.check((args[0] == 0).all(), failure)
         if torch.Tag.nondeterministic_seeded in func.tags and random.draws(func, args, kwargs):
             return self._draw(func, args, kwargs)
         return self._call(func, args, kwargs)
@@ -114,11 +114,6 @@ class Operators(TorchDispatchMode):
             writes = self._session.writes.setdefault(_compat.storage_of(tensor), [])
             writes.append((func.overloadpacket.__name__, user_line()))
         return written
-
-    def _check(self, condition: Tensor, message: str) -> None:
-        """An assertion has no result, so it would be dead code, and XLA has none. A carried flag keeps it."""
-        variable = self._session.scope.hidden(Role.CHECK, message, Spec((), torch.bool, condition.device), message)
-        self._session.stand_in(variable).logical_and_(condition.reshape(()))
 
     def _draw(self, func: Any, args: Any, kwargs: Any) -> Any:
         session = self._session

@@ -7,7 +7,6 @@ what it nearly always is, and the graph asserts that it was.
 from __future__ import annotations
 
 import math
-import sys
 from collections.abc import Callable
 from types import FrameType
 from typing import Any
@@ -18,18 +17,12 @@ from torch import Tensor
 
 from hopcompat import _compat
 from hopcompat._capture.session import Session
+from hopcompat._capture.stack import caller
 from hopcompat._capture.variables import Role
 from hopcompat._errors import TraceError
 
 _INT_TOKEN = -(2**31) + 7
 _QUANTIZATION = "torch.ao.quantization"
-
-
-def _caller() -> FrameType:
-    frame: Any = sys._getframe(1)
-    while frame.f_globals.get("__name__", "").startswith(("hopcompat.", _compat.FunctionalTensor.__module__)):
-        frame = frame.f_back
-    return frame
 
 
 def _is_token(value: Any) -> bool:
@@ -70,7 +63,7 @@ class Escapes:
         return tensor
 
     def _float(self, tensor: Tensor) -> float:
-        frame = _caller()
+        frame = caller()
         layer = frame.f_locals.get("self")
         count = getattr(layer, "num_batches_tracked", None) if isinstance(layer, _compat.BatchNorm) else None
         if _in_qparams(frame) or (count is not None and self._session.lift(count) is tensor):
@@ -79,7 +72,7 @@ class Escapes:
         return float(tensor)
 
     def _int(self, tensor: Tensor) -> int:
-        if not _in_qparams(_caller()):
+        if not _in_qparams(caller()):
             return int(tensor)
         self._hold(tensor)
         return _INT_TOKEN
@@ -120,7 +113,7 @@ class Escapes:
         return self._bool(tensor) if tensor.dtype == torch.bool else tensor.item()
 
     def _bool(self, tensor: Tensor) -> bool:
-        frame = _caller()
+        frame = caller()
         if not frame.f_globals.get("__name__", "").startswith(_QUANTIZATION):
             return bool(tensor.item())
         module = frame.f_locals.get("self")

@@ -5,15 +5,16 @@ The row is gathered instead. torch gives a view, so a write to the row or to its
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from hopcompat._compat import version
+from hopcompat._errors import TraceError, fail
 
 aten = torch.ops.aten
 
@@ -29,6 +30,22 @@ def _dims_taken(index: Any) -> int:
         return 0
     is_mask = isinstance(index, Tensor) and index.dtype in (torch.bool, torch.uint8)
     return index.dim() if is_mask else 1
+
+
+def dim_at(tensor: Tensor, parts: Sequence[object], position: int) -> int:
+    """The dimension that one part of an index is for."""
+    if any(part is Ellipsis for part in parts[:position]):
+        return tensor.dim() - sum(map(_dims_taken, parts[position:]))
+    return sum(map(_dims_taken, parts[:position]))
+
+
+def refuse_slice() -> NoReturn:
+    fail(
+        TraceError,
+        "A slice bound is known only when the loop runs, and shapes in a lowered body are fixed.\n"
+        "For `x[:n]`, keep the full shape and mask it: `x * (torch.arange(len(x)) < n)`. For a window of a fixed "
+        "length, write `x.narrow(0, start, length)`.",
+    )
 
 
 @dataclass
@@ -110,13 +127,9 @@ class Indexing(TorchFunctionMode):
         parts = list(index) if isinstance(index, tuple) else [index]
         if not any(map(_is_counter, parts)):
             return tensor, index
-        dim = 0
         for position, part in enumerate(parts):
-            if part is Ellipsis:
-                dim = tensor.dim() - sum(map(_dims_taken, parts[position:]))
-            elif _is_counter(part) and self._shapes_only:
+            if _is_counter(part):
+                if not self._shapes_only:
+                    tensor = self._take(tensor, dim_at(tensor, parts, position), part.reshape(1))
                 parts[position] = 0
-            elif _is_counter(part):
-                tensor, parts[position] = self._take(tensor, dim, part.reshape(1)), 0
-            dim += _dims_taken(part)
         return tensor, tuple(parts)

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.fx import Node
 
 from hopcompat import _compat
+from hopcompat._assertions import Failure
 from hopcompat._capture.generator import Generator
 from hopcompat._capture.history import History
 from hopcompat._capture.variables import Role, Variable
@@ -151,6 +152,23 @@ class Session(Tracer):
                 start = self.unwrap(tensor)
                 self.stand_ins[variable] = StandIn(tensor, leaf, start, node, _compat.version(tensor))
         return self.stand_ins[variable].tensor
+
+    def check(self, condition: Tensor, failure: Failure) -> None:
+        """An assertion has no result, so it would be dead code, and XLA has none. A carried flag keeps it.
+
+        Python stops at the first that fails, so one more flag says whether any has.
+        """
+        spec, condition = Spec((), torch.bool, condition.device), condition.reshape(())
+        all_held = self.stand_in(self.scope.hidden(Role.CHECK, "all checks", spec))
+        self.stand_in(self.scope.hidden(Role.CHECK, failure.message, spec, failure)).logical_and_(condition | ~all_held)
+        all_held.logical_and_(condition)
+
+    def unless_failed(self, predicate: Tensor) -> Tensor:
+        """A `raise` may be all that ends a loop."""
+        for variable, held in list(self.stand_ins.items()):
+            if variable.role is Role.CHECK and variable.source is None:
+                predicate = predicate & held.tensor.to(predicate.device)
+        return predicate
 
     def variable_of(self, tensor: Tensor) -> Variable | None:
         return next((variable for variable, held in self.stand_ins.items() if held.tensor is tensor), None)

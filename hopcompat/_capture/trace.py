@@ -13,12 +13,13 @@ from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from hopcompat import _compat
-from hopcompat._call import Call, Function
+from hopcompat._call import Call, Function, Tree
 from hopcompat._capture import aliasing, xla
 from hopcompat._capture.calls import Calls
 from hopcompat._capture.dispatch import Operators
 from hopcompat._capture.escapes import refuse_unused_token
 from hopcompat._capture.indexing import Indexing
+from hopcompat._capture.numbers import Numbers
 from hopcompat._capture.redirects import redirected
 from hopcompat._capture.session import Scope, Session, current_session
 from hopcompat._capture.starts import check_indexed_starts
@@ -54,13 +55,13 @@ def capture(call: Call, scope: Scope, after_each: Callable[[], object]) -> Captu
 def _capture(call: Call, scope: Scope, after_each: Callable[[], object], sessions: contextlib.ExitStack) -> Captured:
     scope.keyed_random = tracer.current() is not None
     carries, rows = _declare(call, scope)
-    repeats = call.repeats and torch.is_grad_enabled()
+    repeats, is_while = call.repeats and torch.is_grad_enabled(), call.kind == "while"
 
     def run_all(functions: Sequence[Function]) -> list[_Run]:
         runs: list[_Run] = []
         for function in functions:
             session = sessions.enter_context(contextlib.closing(Session(scope, _interceptors)))
-            runs.append(_Run(session, function, carries, rows, runs))
+            runs.append(_Run(session, _stopping(function, session) if is_while else function, carries, rows, runs))
             after_each()
         return runs
 
@@ -102,6 +103,14 @@ def _capture(call: Call, scope: Scope, after_each: Callable[[], object], session
         run.differentiate()
     variables = list(dict.fromkeys([*variables, *(v for trace in traces for v in trace.inputs)]))
     return Captured(traces, carries, variables[len(carries) :], differentiable)
+
+
+def _stopping(function: Function, session: Session) -> Function:
+    def stopping(carry: list[Tensor], x: list[Tensor]) -> tuple[list[Tensor], Tree]:
+        (predicate, *rest), result = function(carry, x)
+        return [session.unless_failed(predicate), *rest], result
+
+    return stopping
 
 
 def _check_later_trips(first: _Run, carries: list[Variable], run_again: Callable[[], _Run]) -> None:
@@ -181,7 +190,7 @@ def _strides_of_clone(tensor: Tensor) -> tuple[Any, ...] | None:
 
 
 def _interceptors(session: Session) -> list[Any]:
-    return [*xla.interceptors(session), Operators(session), Indexing(), Calls(session)]
+    return [*xla.interceptors(session), Operators(session), Indexing(), Calls(session), Numbers()]
 
 
 class _Run:

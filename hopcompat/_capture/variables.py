@@ -26,7 +26,7 @@ class Role(enum.Enum):
     CONSTANT = "constant"  # made by `torch.tensor` in the body
     SEED = "seed"  # `source` is the call's `Effect` on torch's generator
     COLLECTOR = "collector"  # takes the sparse gradient of the table that is its `source`
-    CHECK = "check"  # true until an assertion in the body fails; `source` is its message
+    CHECK = "check"  # true until an assertion in the body fails; `source` is its `Failure`, or None for any
 
 
 @dataclass(eq=False)

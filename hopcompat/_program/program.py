@@ -27,7 +27,7 @@ class Input:
     name: str
     spec: Spec
     sources: tuple[int, ...]  # positions among the arguments' tensors: one, or one for each layer, or none
-    literal: Any  # a constant's values, a check's message, or what the body does to the generator
+    literal: Any  # a constant's values, a check's failure, or what the body does to the generator
     is_written: bool  # in place
     is_quiet: bool  # written behind autograd's back, as BatchNorm does
     writes: tuple[tuple[str, str], ...]  # the operator and the line of each write

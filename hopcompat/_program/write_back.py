@@ -1,0 +1,79 @@
+"""The end of a call: its checks, and the new state into the user's tensors and objects."""
+
+from __future__ import annotations
+
+import contextlib
+
+import torch
+from torch import Tensor
+
+from hopcompat import _compat, _context
+from hopcompat._assertions import ensure
+from hopcompat._call import Tree
+from hopcompat._capture import generator, rebinding
+from hopcompat._capture.session import Session
+from hopcompat._capture.variables import Role
+from hopcompat._ir import tracer
+from hopcompat._program import layer_rows
+from hopcompat._program.program import Arguments, Input, Program
+from hopcompat._results import join
+
+
+def write_back(
+    program: Program, arguments: Arguments, new: dict[Input, Tensor], returned: list[Tensor]
+) -> tuple[list[Tensor], Tree]:
+    """Returns the user's own carries, and the functions' result."""
+    tensors = arguments.tensors
+    # A failed check leaves the model as it was.
+    for target, value in new.items():
+        if target.role is Role.CHECK and target.literal is not None:
+            ensure(value, *target.literal)
+    pending: dict[bool, tuple[list[Tensor], list[Tensor]]] = {False: ([], []), True: ([], [])}
+    for target, value in new.items():
+        if target.role is Role.SEED:
+            generator.pass_on(target.literal, value)
+        elif target.role is Role.CAPTURED or target.role is Role.LAYER:
+            written = [tensors[position] for position in target.sources]
+            if target.role is Role.LAYER and layer_rows.is_opaque(value) and not _tracked([value, *written]):
+                with _compat.preserve_version(tuple(written)) if target.is_quiet else contextlib.nullcontext():
+                    layer_rows.scatter(written, value)
+                continue
+            pending[target.is_quiet][0].extend(written)
+            pending[target.is_quiet][1].extend(value.unbind() if target.role is Role.LAYER else [value])
+    for quiet, (written, values) in pending.items():
+        if written:
+            _write(written, values, quiet)
+    if isinstance(enclosing := tracer.current(), Session):
+        # To the body around us, the writer is not our `copy_` but what the user wrote.
+        for target in [target for target in new if target.role is Role.CAPTURED]:
+            enclosing.writes[_compat.storage_of(enclosing.lift(tensors[target.sources[0]]))][-1:] = target.writes
+
+    def unchanged(carry: Input) -> Tensor:
+        tensor = tensors[carry.sources[0]]
+        return tensor.clone() if carry.role is Role.CARRY else tensor
+
+    carries = [new[carry] if carry in new else unchanged(carry) for carry in program.carries]
+    if not arguments.places:
+        return carries, join(program.result, returned)
+    count = sum(carry.role is Role.CARRY for carry in program.carries)
+    rebinding.assign(arguments.places, carries[count:], _context.loses_assignments())
+    return carries[:count], join(program.result, returned)
+
+
+def _tracked(tensors: list[Tensor]) -> bool:
+    return any([tensor.requires_grad for tensor in tensors])
+
+
+def _write(targets: list[Tensor], values: list[Tensor], quiet: bool) -> None:
+    # An earlier call of the same BatchNorm has saved its buffers for backward.
+    hidden = tuple([t for t in targets if not t.is_inference()]) if quiet and not _compat.is_exporting() else ()
+    with _compat.preserve_version(hidden) if hidden else contextlib.nullcontext():
+        are_plain = not any([t.requires_grad or t.is_conj() or t.is_neg() for t in targets]) and not _tracked(values)
+        if are_plain and not _compat.is_tracing() and values[0].device.type != "xla":
+            _compat.copy_all(targets, values)
+            return
+        for target, value in zip(targets, values, strict=True):
+            if target.requires_grad and target.is_leaf:
+                # Not `no_grad`: export loses nested subgraphs when it meets a change of grad mode.
+                target, value = target.detach(), value.detach()
+            torch.ops.aten.copy_.default(target, value)
