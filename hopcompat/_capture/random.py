@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from hopcompat import _compat
+from hopcompat._capture import samplers
 
 _LOW = 0xFFFFFFFF
 
@@ -31,6 +32,9 @@ class _Source:
     def __init__(self, like: Tensor, next_seed: Callable[[torch.device], Tensor], shape: Sequence[int]) -> None:
         self.shape, self.like, self._next_seed = shape, like, next_seed
         self.dtype = torch.float64 if like.dtype == torch.float64 else torch.float32
+
+    def shaped(self, shape: Sequence[int]) -> _Source:
+        return _Source(self.like, self._next_seed, shape)
 
     def bits(self, count: int) -> Tensor:
         if count > 32:
@@ -73,10 +77,9 @@ def _multinomial(source: _Source, a: dict[str, Any]) -> Tensor:
     """The largest of `p / e`, with `e` exponential, is at a category drawn from `p`."""
     weights, count = a["self"], a["num_samples"]
     if a["replacement"] or count == 1:
-        source.shape = (*weights.shape[:-1], count, weights.shape[-1])
-        return (weights.unsqueeze(-2) / source.exponential()).argmax(-1)
-    source.shape = weights.shape
-    return (weights / source.exponential()).topk(count).indices
+        shape = (*weights.shape[:-1], count, weights.shape[-1])
+        return (weights.unsqueeze(-2) / source.shaped(shape).exponential()).argmax(-1)
+    return (weights / source.shaped(weights.shape).exponential()).topk(count).indices
 
 
 _RULES: dict[str, Callable[[_Source, dict[str, Any]], Tensor]] = {
@@ -92,6 +95,9 @@ _RULES: dict[str, Callable[[_Source, dict[str, Any]], Tensor]] = {
     "randperm": lambda s, a: s.bits(62).argsort(),
     "bernoulli": _bernoulli,
     "multinomial": _multinomial,
+    "_standard_gamma": lambda s, a: samplers.gamma(s, a["self"]),
+    "_sample_dirichlet": lambda s, a: samplers.dirichlet(s, a["self"]),
+    "poisson": lambda s, a: samplers.poisson(s, a["self"]),
 }
 
 
