@@ -32,7 +32,7 @@ from hopcompat._errors import is_library
 MISSING: Any = object()
 _ATOMS = (type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device, torch.Size, range)
 _INSTALLED = (sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages())
-_OURS = ("hopcompat._operators", "hopcompat._fx", "hopcompat._context", "hopcompat._program")
+_OURS = ("hopcompat._operators", "hopcompat._fx", "hopcompat._context", "hopcompat._program", "hopcompat._roll.sites")
 # Ints in a container of more items than this are data, and not sizes.
 _MAX_NUMBERS = 16
 # Larger containers, such as a data set, are watched but not entered. Larger arrays are not watched.

@@ -38,6 +38,8 @@ _REFLECTIVE = frozenset(
 _TORCH_FOR_USERS = ("torch.nn", "torch.ao", "torch.distributions", "torch.functional")
 _MACHINERY = frozenset({"torch", "torchgen", "torch_xla", "hopcompat", "sympy", "mpmath", "numpy", "typing_extensions"})
 _STANDARD = (sys.base_prefix, sys.base_exec_prefix)
+# The id of code that `hopcompat.roll` made -> the user's code, in whose place it runs
+originals: dict[int, CodeType] = {}
 
 
 def is_machinery(module: str) -> bool:
@@ -70,6 +72,8 @@ class Footprint:
 
     def add(self, code: CodeType, namespace: dict[str, object]) -> None:
         self.codes[id(code)] = code
+        if (original := originals.get(id(code))) is not None:
+            self.codes[id(original)] = original
         module = str(namespace.get("__name__", ""))
         is_users = not is_machinery(module)
         if code.co_name == "<module>" or not (is_users or module.startswith(_TORCH_FOR_USERS)):

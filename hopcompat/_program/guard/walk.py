@@ -28,7 +28,8 @@ _BY_EQUALITY = (int, float, complex, str, bytes, enum.Enum, type, types.ModuleTy
 _CONTAINERS = (dict, list, tuple, set, frozenset, collections.deque, types.MappingProxyType, np.ndarray)
 # Of the standard library, only these keep a user's values in their attributes.
 _HOLDERS = frozenset({"types", "argparse", "collections", "weakref", "functools", "_thread"})
-_TRACERS = ("torch._", "torch.fx", "torch.utils._", "sympy", "hopcompat._context", "hopcompat._program")
+_OURS = ("hopcompat._context", "hopcompat._program", "hopcompat._roll.sites")
+_TRACERS = ("torch._", "torch.fx", "torch.utils._", "sympy", *_OURS)
 _BOOKKEEPING = frozenset(vars(nn.Module())) - {"training", *_compat.MODULE_TABLES}
 _ROOT = "an argument"
 
