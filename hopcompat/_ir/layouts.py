@@ -44,7 +44,8 @@ _REINTERPRETS = ("view.dtype", "view_as_complex.default", "view_as_real.default"
 @cache
 def takes_any_layout(operator: Any) -> bool:
     if operator.namespace != "aten":
-        return operator.namespace == "prims"
+        # A collective's result must reach its wait as it is: a copy would be made of what has not arrived.
+        return operator.namespace == "prims" or operator.overloadpacket.__name__ == "wait_tensor"
     if operator.__name__ in _REINTERPRETS:
         return False
     name = operator.overloadpacket.__name__

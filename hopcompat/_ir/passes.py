@@ -10,6 +10,7 @@ import torch
 from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
+from hopcompat._ir.collectives import is_tie
 from hopcompat._ir.records import Branch, Loop, Record, Size, Spec, inputs, nested, outputs, spec
 
 aten = torch.ops.aten
@@ -91,6 +92,11 @@ def without_cotangents(vjp: Graph, first: int, live: Collection[int]) -> Graph:
     zero = {node for position, node in enumerate(cotangents) if position not in live}
     for node in list(graph.nodes):
         sources = [source for source in node.all_input_nodes if source in linear]
+        if is_tie(node) and (flag := node.args[0]) in sources:  # The flag orders calls, and is no factor.
+            sources.remove(flag)
+            if flag in zero:
+                with graph.inserting_before(node):
+                    node.replace_input_with(flag, zeros_node(graph, spec(flag)))
         if node.op != "call_function" or not sources:
             continue
         linear.add(node)

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from torch.fx import Graph
 
+from hopcompat._ir.collectives import communicates
 from hopcompat._ir.records import Branch, Record
 from hopcompat._transforms.vjp.branch import Recomputed
 from hopcompat._transforms.vjp.loop import Checkpointed, Stacked
@@ -19,5 +20,6 @@ def make_plan(record: Record, vjps: Sequence[Graph], checkpoints: int | None, ke
     if isinstance(record, Branch):
         return Recomputed(record, vjps)
     if record.xs and checkpoints is None:
-        return Stacked(record, vjps[0], keeps_products)
+        # All processes must choose alike, however each of them runs the loop.
+        return Stacked(record, vjps[0], keeps_products or communicates(record))
     return Checkpointed(record, vjps[0], checkpoints or DEFAULT_CHECKPOINTS)
