@@ -216,12 +216,6 @@ def test_torch_s_checkpoint_around_a_loop(target, monkeypatch):
     compare(model, (x,), target, grad=True)
 
 
-def test_double_backward_is_refused():
-    w = leaf(3)
-    with hc.lowered(), pytest.raises(hc.GradientError, match="Double backward"):
-        torch.autograd.grad(hc.map(torch.sin, w).sum(), w, create_graph=True)
-
-
 def test_what_breaks_the_python_loop_s_backward_breaks_ours_and_no_sooner():
     w = leaf(3)
 

@@ -45,9 +45,14 @@ def in_func_transform() -> bool:
     return torch._C._are_functorch_transforms_active()
 
 
+def is_transformed() -> bool:
+    """Whether a `torch.func` transform or a forward-mode level is around."""
+    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+
+
 def runs_for_real() -> bool:
-    """Whether operators compute plain values: under no tracer, no transform and no forward-mode level."""
-    return not (is_tracing() or in_func_transform() or torch.jit.is_tracing() or forward_ad._current_level >= 0)
+    """Whether operators compute values, under no tracer."""
+    return not (is_tracing() or torch.jit.is_tracing())
 
 
 def default_devices() -> list[torch.device | None]:

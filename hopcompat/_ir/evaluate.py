@@ -11,12 +11,13 @@ from torch.fx import Graph, Node
 from torch.fx.node import map_aggregate
 
 from hopcompat._ir import layouts, tracer
+from hopcompat._ir.marks import marked
 from hopcompat._ir.records import Run, Size, inputs, nested
 
 aten = torch.ops.aten
 
 # A view that was legal for the traced strides need not be for the real ones. Nothing is written, so a copy will do.
-_ANY_STRIDES = {aten.view.default: aten.reshape.default, aten._unsafe_view.default: aten.reshape.default}
+ANY_STRIDES = {aten.view.default: aten.reshape.default, aten._unsafe_view.default: aten.reshape.default}
 
 
 def evaluate(
@@ -44,9 +45,11 @@ def evaluate(
             break
         if node.target is nested:
             values[node] = run(node.meta["record"], args)
+        elif node.target is marked:
+            values[node] = tracer.mark_in_trace(node.meta["rule"], args)
         else:
             args, kwargs = conformed(node, args, map_aggregate(node.kwargs, load))
-            values[node] = apply(node, _ANY_STRIDES.get(node.target, node.target), args, kwargs)
+            values[node] = apply(node, ANY_STRIDES.get(node.target, node.target), args, kwargs)
     return list(args[0])
 
 

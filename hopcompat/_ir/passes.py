@@ -72,7 +72,7 @@ def narrow(record: Record, wanted: Collection[int]) -> tuple[Record, list[int], 
     xs = [i for i in read if n <= i < n + record.xs] or [n][: record.xs]
     operands = carries + xs + [i for i in read if i >= n + record.xs]
     step = select(record.step, operands, carries + ys)
-    return Loop(step, len(carries), len(xs), record.unroll), operands, carries + ys
+    return Loop(step, len(carries), len(xs), record.unroll, record.checkpoints), operands, carries + ys
 
 
 def select(graph: Graph, arguments: Iterable[int], results: Iterable[int]) -> Graph:
@@ -110,9 +110,16 @@ def without_cotangents(vjp: Graph, first: int, live: Collection[int]) -> Graph:
 
 
 def zeros_node(graph: Graph, like: Spec) -> Node:
-    shape: Any = [size if isinstance(size, int) else Size(size) for size in like.shape]
-    node = graph.call_function(aten.full.default, (shape, 0), {"dtype": like.dtype, "device": like.device})
+    node = graph.call_function(aten.full.default)
     node.meta["spec"] = like
+    return become_zeros(node)
+
+
+def become_zeros(node: Node) -> Node:
+    like = spec(node)
+    shape: Any = [size if isinstance(size, int) else Size(size) for size in like.shape]
+    node.target, node.args, node.kwargs = aten.full.default, (shape, 0), {"dtype": like.dtype, "device": like.device}
+    node.meta.pop("orders", None)
     return node
 
 

@@ -22,6 +22,7 @@ from hopcompat._compat.export import autograd_state
 from hopcompat._compat.layouts import estimates, set_view_bits
 from hopcompat._errors import TraceError, fail
 from hopcompat._ir import layouts, strided
+from hopcompat._ir.marks import Rule, marked
 from hopcompat._ir.records import Record, Size, Spec, nested, result_specs
 from hopcompat._ir.strided import Window
 
@@ -106,6 +107,13 @@ class Recorder(FakeTensorMode):
         self._bind_results(results, node)
         return results
 
+    def mark(self, rule: Rule, arguments: Sequence[Tensor]) -> list[Tensor]:
+        node = self.graph.call_function(marked, tuple(map(self.node, arguments)))
+        node.meta.update(rule=rule, origin=object())
+        results = [self._fresh(Spec.of(value)) for value in arguments[: rule.results]]
+        self._bind_results(results, node)
+        return results
+
     def full(self, spec: Spec, value: Any) -> Node:
         node = self._emit(aten.full.default, (list(spec.shape), value), {"dtype": spec.dtype, "device": spec.device})
         node.meta["spec"] = spec
@@ -135,6 +143,10 @@ class Recorder(FakeTensorMode):
     def _record(self, func: Any, args: Any, kwargs: Any, result: Any) -> Node:
         if func in _FILLS or func in _FILL_POSITION:
             return self.full(Spec.of(result), _FILLS[func] if func in _FILLS else args[_FILL_POSITION[func]])
+        if func is aten._efficientzerotensor.default:  # It has no memory that compiled code could read.
+            node = self.full(Spec.of(result), 0)
+            node.meta["is_absent"] = True
+            return node
         if func in LIFTS and id(args[0]) not in self._nodes:
             return self._hoist(args[0])
         if func in _WINDOWS:

@@ -65,6 +65,7 @@ class Loop:
     carries: int
     xs: int = 0
     unroll: int = 1  # steps to a trip; a hint for speed that changes no result
+    checkpoints: int | None = None  # how many states a backward of it may keep
 
     @property
     def graphs(self) -> tuple[Graph, ...]:
@@ -100,7 +101,11 @@ def spec(node: Node) -> Spec:
     return node.meta["spec"]
 
 
-def result_specs(record: Record, operands: Sequence[Tensor]) -> list[Spec]:
+def is_inexact(like: Tensor | Spec) -> bool:
+    return like.dtype.is_floating_point or like.dtype.is_complex
+
+
+def result_specs(record: Record, operands: Sequence[Tensor] | Sequence[Spec]) -> list[Spec]:
     specs = [spec(node) for node in outputs(record.graphs[0])]
     if isinstance(record, Loop):
         specs[record.carries :] = [y.stacked(operands[record.carries].shape[0]) for y in specs[record.carries :]]

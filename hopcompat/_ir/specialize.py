@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import dataclasses
-from functools import partial
+from collections.abc import Callable
+from functools import cache, partial
 from typing import Any
 
 from torch.fx import Graph
 from torch.fx.node import map_aggregate
 
+from hopcompat._ir.marks import Custom
 from hopcompat._ir.records import Branch, Record
 from hopcompat._ir.sizes import Symbols, resolve, resolved
 
@@ -22,10 +24,19 @@ def specialized(graph: Graph, values: Symbols) -> Graph:
         if "spec" in node.meta:
             node.meta["spec"] = resolved(values, node.meta["spec"])
         if "record" in node.meta:
-            node.meta["record"] = _record(node.meta["record"], values)
+            node.meta["record"] = specialized_record(node.meta["record"], values)
+        if isinstance(rule := node.meta.get("rule"), Custom):
+            node.meta["rule"] = _rule(rule, values)
     return new
 
 
-def _record(record: Record, values: Symbols) -> Record:
+def _rule(rule: Custom, values: Symbols) -> Custom:
+    def method(graph: Callable[[], Graph]) -> Callable[[], Graph]:
+        return cache(lambda: specialized(graph(), values))
+
+    return dataclasses.replace(rule, backward=rule.backward and method(rule.backward), jvp=method(rule.jvp))
+
+
+def specialized_record(record: Record, values: Symbols) -> Record:
     graphs = tuple(specialized(graph, values) for graph in record.graphs)
     return Branch(graphs) if isinstance(record, Branch) else dataclasses.replace(record, step=graphs[0])

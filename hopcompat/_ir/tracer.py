@@ -13,6 +13,7 @@ from torch.fx import Graph, Node
 from torch.overrides import TorchFunctionMode
 
 from hopcompat import _compat
+from hopcompat._ir.marks import Rule
 from hopcompat._ir.passes import extract
 from hopcompat._ir.recorder import Recorder
 from hopcompat._ir.records import Record, Spec
@@ -54,6 +55,7 @@ class Tracer:
         grad_enabled = torch.is_grad_enabled()
         with lock, contextlib.ExitStack() as stack:
             stack.enter_context(_compat.outer_modes_off())
+            stack.enter_context(_compat.func_transforms_off())
             stack.enter_context(_compat.saved_tensor_hooks_off())
             stack.enter_context(torch.inference_mode(False))
             stack.enter_context(torch.set_grad_enabled(grad_enabled))
@@ -94,13 +96,13 @@ class Tracer:
 
 
 def trace_pure(
-    functions: Sequence[Callable[[list[Tensor]], list[Tensor]]], specs: Sequence[Spec]
+    functions: Sequence[Callable[[list[Tensor]], Sequence[Tensor | None]]], specs: Sequence[Spec]
 ) -> tuple[list[Graph], list[Tensor]]:
     """One graph for each function, from its arguments and then from the returned tensors, which they close over."""
     with contextlib.closing(Tracer()) as tracer:
         with tracer.active():
             arguments = [tracer.recorder.placeholder(like) for like in specs]
-            results = [[tracer.node(tensor) for tensor in function(arguments)] for function in functions]
+            results = [[t if t is None else tracer.node(t) for t in function(arguments)] for function in functions]
         closure = list(tracer.lifted.values())
         nodes = [tracer.node(tensor) for tensor in (*arguments, *(inner for _, inner in closure))]
         return [extract(tracer.recorder.graph, nodes, result) for result in results], [outer for outer, _ in closure]
@@ -110,6 +112,14 @@ def call_in_trace(record: Record, operands: Sequence[Tensor]) -> list[Tensor]:
     tracer = current()
     assert tracer is not None
     return tracer.call(record, operands)
+
+
+def mark_in_trace(rule: Rule, arguments: Sequence[Tensor]) -> list[Tensor]:
+    tracer = current()
+    assert tracer is not None
+    lifted = [tracer.lift(argument) for argument in arguments]
+    with _compat.disable_torch_function():
+        return tracer.recorder.mark(rule, lifted)
 
 
 class _Lifting(TorchFunctionMode):

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from hopcompat import _compat
 from hopcompat._call import Request, Tree
+from hopcompat._compat.transforms import vmap_levels
 from hopcompat._context import setting, switches
 from hopcompat._errors import warn_uncompiled
 
@@ -20,7 +21,6 @@ T = TypeVar("T")
 
 _UNREAD = "Dynamo cannot read its body, or the function around it. `hopcompat.compile` compiles it all the same"
 _DISABLED = "`torch.compiler.disable`, or a `checkpoint` with `use_reentrant=True`, is around it"
-_TRANSFORMED = "forward-mode differentiation is switched on around it"
 
 
 def operator(function: Callable[P, T]) -> Callable[P, T]:
@@ -87,6 +87,11 @@ def lowers(device: torch.device, checkpoints: int | None = None) -> bool:
     return wanted or switches.after_break or device.type == "xla" or _compat.is_tracing() or torch.jit.is_tracing()
 
 
+def differs_by_lane(selector: Tensor) -> bool:
+    """Python cannot branch on such a tensor, so under `vmap` even plain eager mode lowers."""
+    return _compat.in_func_transform() and bool(vmap_levels(selector))
+
+
 def lower(request: Request) -> tuple[list[Tensor], Tree]:
     """The final carries, and the functions' result: stacked for a scan."""
     if torch.compiler.is_dynamo_compiling():
@@ -100,5 +105,5 @@ def lower(request: Request) -> tuple[list[Tensor], Tree]:
 
     staged = stage(request.build())
     if switches.after_break and not _compat.is_tracing():
-        warn_uncompiled(staged.program.label, _UNREAD if switches.programs is None else _TRANSFORMED)
+        warn_uncompiled(staged.program.label, _UNREAD)
     return execute(staged.program, staged.arguments)

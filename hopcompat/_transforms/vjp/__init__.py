@@ -1,25 +1,5 @@
 """The backward of the two primitives, itself written in the two primitives."""
 
-from __future__ import annotations
+from hopcompat._transforms.vjp.plans import Plan, make_plan
 
-from collections.abc import Sequence
-
-from torch.fx import Graph
-
-from hopcompat._ir.collectives import communicates
-from hopcompat._ir.records import Branch, Record
-from hopcompat._transforms.vjp.branch import Recomputed
-from hopcompat._transforms.vjp.loop import Checkpointed, Stacked
-from hopcompat._transforms.vjp.schedule import DEFAULT_CHECKPOINTS
-
-Plan = Stacked | Checkpointed | Recomputed
-
-
-def make_plan(record: Record, vjps: Sequence[Graph], checkpoints: int | None, keeps_products: bool) -> Plan:
-    """Each of `vjps` maps a graph's inputs, then one cotangent for each output, to one gradient for each input."""
-    if isinstance(record, Branch):
-        return Recomputed(record, vjps)
-    if record.xs and checkpoints is None:
-        # All processes must choose alike, however each of them runs the loop.
-        return Stacked(record, vjps[0], keeps_products or communicates(record))
-    return Checkpointed(record, vjps[0], checkpoints or DEFAULT_CHECKPOINTS)
+__all__ = ["Plan", "make_plan"]

@@ -13,7 +13,7 @@ from hopcompat._backends import run
 from hopcompat._ir.evaluate import evaluate
 from hopcompat._ir.passes import reads, without_cotangents
 from hopcompat._ir.records import Branch, Count, inputs, outputs, spec
-from hopcompat._transforms.vjp import build
+from hopcompat._transforms import build
 
 
 class Recomputed:

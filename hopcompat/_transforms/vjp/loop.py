@@ -13,8 +13,9 @@ from hopcompat._backends import run
 from hopcompat._ir.evaluate import evaluate
 from hopcompat._ir.passes import carries_feeding, extract, reads, select, without_cotangents
 from hopcompat._ir.records import Count, Loop, counter_device, inputs, outputs, row, spec
-from hopcompat._transforms.vjp import build, schedule
-from hopcompat._transforms.vjp.build import Tensors
+from hopcompat._transforms import build
+from hopcompat._transforms.build import Tensors
+from hopcompat._transforms.vjp import schedule
 from hopcompat._transforms.vjp.residuals import Residuals, residuals
 
 Gradients = list[Tensor | None]
@@ -144,9 +145,9 @@ class Checkpointed:
 
         start = carry + books + stacks
         if xs:
-            values = build.scan(step, start, xs)
+            values = build.scan(step, start, xs, checkpoints=self.slots)
         else:
-            values = build.while_loop(lambda state: state[0], lambda state: step(state, []), start)
+            values = build.while_loop(lambda state: state[0], lambda state: step(state, []), start, self.slots)
         return values[:n] + values[len(start) :], values[n : n + 2] + values[n + 4 : len(start)]
 
     def backward(self, operands: Sequence[Any], saved: Tensors, cotangents: Gradients, length: Count) -> Gradients:
@@ -160,12 +161,13 @@ class Checkpointed:
 
         start = books + pullback.start()
         if self._loop.xs:
-            results = build.scan(step, start, [_countdown(self._loop, length)])
+            results = build.scan(step, start, [_countdown(self._loop, length)], checkpoints=self.slots)
         else:
             results = build.while_loop(
                 lambda state: state[0] >= 0,
                 lambda state: [state[0] - 1, *step(state[1:], state[:1])],
                 [trips - 1, *start],
+                self.slots,
             )[1:]
         return pullback.finish(results[len(books) :])
 

@@ -1,0 +1,135 @@
+"""`torch.func`'s levels, forward mode, and the insides of `autograd.Function`."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any, Literal, NamedTuple
+
+import torch
+from torch import Tensor
+from torch._C import _functorch
+from torch._functorch import pyfunctorch
+from torch._functorch.utils import enable_single_level_autograd_function
+from torch.autograd import forward_ad
+from torch.autograd.function import _SingleLevelFunction
+
+# A `Function` for the innermost level alone. It must unwrap its tensors and leave that level by itself.
+OneLevelFunction: Any = _SingleLevelFunction
+one_level_functions = enable_single_level_autograd_function
+set_forward_mode = forward_ad._set_fwd_grad_enabled
+
+
+class Level(NamedTuple):
+    """One `torch.func` transform."""
+
+    kind: Literal["Vmap", "Grad", "Jvp", "Functionalize"]
+    number: int
+    interpreter: Any
+
+    @property
+    def lanes(self) -> int:
+        return self.interpreter.batch_size()
+
+    def left(self) -> contextlib.AbstractContextManager[object]:
+        """Inside, the next transform is the innermost."""
+        return self.interpreter.lower()
+
+    def unwrap(self, tensor: Tensor) -> Tensor:
+        return _functorch._unwrap_for_grad(tensor, self.number)
+
+    def wrap(self, tensor: Tensor) -> Tensor:
+        return _functorch._wrap_for_grad(tensor, self.number)
+
+    def lift(self, tensor: Tensor) -> Tensor:
+        """As a tensor of this level, which tells no outer level's `requires_grad` or tangent for its own."""
+        return tensor if _functorch.maybe_get_level(tensor) == self.number else self.wrap(tensor)
+
+    def unbatch(self, tensor: Tensor) -> tuple[Tensor, int | None]:
+        return _functorch._unwrap_batched(tensor, self.number)
+
+    def batch(self, tensor: Tensor, dim: int | None) -> Tensor:
+        return tensor if dim is None else _functorch._add_batch_dim(tensor, dim, self.number)
+
+
+def innermost_level() -> Level | None:
+    if _functorch.peek_interpreter_stack() is None:
+        return None
+    interpreter = pyfunctorch.retrieve_current_functorch_interpreter()
+    return Level(interpreter.key().name, interpreter.level(), interpreter)  # type: ignore[arg-type]
+
+
+def without_dead_wrapper(tensor: Tensor) -> Tensor:
+    """A transform that has returned leaves its wrappers on what it saved."""
+    while (inner := _functorch.unwrap_if_dead(tensor)) is not tensor:
+        tensor = inner
+    return tensor
+
+
+def vmap_levels(tensor: Tensor) -> set[int]:
+    """Those for which it has a value in each lane."""
+    levels = set()
+    while _functorch.is_functorch_wrapped_tensor(tensor):
+        if _functorch.is_batchedtensor(tensor):
+            levels.add(_functorch.maybe_get_level(tensor))
+        tensor = _functorch.get_unwrapped(tensor)
+    return levels
+
+
+@contextlib.contextmanager
+def vmap_fallback_off() -> Iterator[None]:
+    """An operator without a batching rule then raises, and is not called once for each lane."""
+    before = _functorch._is_vmap_fallback_enabled()
+    _functorch._set_vmap_fallback_enabled(False)
+    try:
+        yield
+    finally:
+        _functorch._set_vmap_fallback_enabled(before)
+
+
+# `autograd.grad(is_grads_batched=True)` and `autograd.functional` vectorize with an older `vmap`.
+
+is_legacy_batched = _functorch.is_legacy_batchedtensor
+
+
+def _legacy_level() -> int:
+    torch._C._vmapmode_increment_nesting()
+    return torch._C._vmapmode_decrement_nesting()
+
+
+def legacy_unbatch(tensor: Tensor) -> tuple[Tensor, int | None]:
+    return (torch._remove_batch_dim(tensor, _legacy_level(), 1, 0), 0) if is_legacy_batched(tensor) else (tensor, None)
+
+
+def legacy_batch(tensor: Tensor, dim: int | None) -> Tensor:
+    return tensor if dim is None else torch._add_batch_dim(tensor, dim, _legacy_level())
+
+
+def in_dual_level() -> bool:
+    return forward_ad._current_level >= 0
+
+
+def forward_mode_is_on() -> bool:
+    """`no_grad` leaves it on. `inference_mode`, and the `forward` of a `Function`, switch it off."""
+    return torch._C._is_fwd_grad_enabled()
+
+
+@contextlib.contextmanager
+def forward_mode() -> Iterator[None]:
+    """Levels do not nest, so one that is open is used."""
+    with contextlib.nullcontext() if in_dual_level() else forward_ad.dual_level(), set_forward_mode(True):
+        yield
+
+
+def keeps_graph() -> bool:
+    """Whether the backward that is running has `retain_graph`."""
+    return torch._C._autograd._get_current_graph_task_keep_graph()
+
+
+def has_saved_tensor_hooks() -> bool:
+    return bool(torch._C._autograd._top_saved_tensors_default_hooks(True))
+
+
+def raises_in_backward(tensor: Tensor) -> bool:
+    """Whether it comes from a backward that is `once_differentiable`."""
+    return tensor.grad_fn is not None and tensor.grad_fn.name() == "torch::autograd::Error"

@@ -1,0 +1,182 @@
+"""Applies an operation to tensors that are batched, dual or tracked, by taking off one level at a time.
+
+Each level, from the innermost, turns the operation into another, which is applied to what that level has wrapped.
+Plain autograd and `forward_ad` are the last level.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from hopcompat import _compat
+from hopcompat._capture.session import current_session
+from hopcompat._compat import transforms
+from hopcompat._compat.transforms import Level
+from hopcompat._errors import TraceError, fail
+from hopcompat._ir.records import is_inexact
+from hopcompat._program.transformed import Operation, Partial
+from hopcompat._transforms.dependence import Flags
+
+Optionals = list[Tensor | None]
+
+
+def apply(operation: Operation, operands: Sequence[Tensor]) -> list[Tensor]:
+    if (session := current_session()) is not None:
+        operands = [session.lift(operand) for operand in operands]
+    operands = [transforms.without_dead_wrapper(operand) for operand in operands]
+    level = transforms.innermost_level()
+    if level is None:
+        if any(map(transforms.is_legacy_batched, operands)):
+            return _with_legacy_lanes(operation, operands)
+    elif level.kind == "Vmap":
+        return _with_lanes(operation, operands, level)
+    elif level.kind == "Functionalize":
+        fail(
+            TraceError,
+            "A lowered loop or branch cannot run under `torch.func.functionalize`.\nUse `hopcompat.functionalize`.",
+        )
+    else:
+        operands = [level.lift(operand) for operand in operands]
+    return _differentiably(operation, operands, level)
+
+
+def gradients(operation: Operation, wanted: Flags, operands: Sequence[Tensor], cotangents: Optionals) -> Optionals:
+    """Backward, where forward saved nothing for it."""
+    return _spread(operation.backward(wanted, _given(cotangents)), operands, cotangents)
+
+
+def _given(tensors: Sequence[Tensor | None]) -> Flags:
+    return tuple([tensor is not None for tensor in tensors])
+
+
+def _spread(partial: Partial, operands: Sequence[Tensor], seeds: Optionals) -> Optionals:
+    given = [*operands, *[seed for seed in seeds if seed is not None]]
+    return partial.spread(apply(partial.operation, given) if any(partial.present) else [])
+
+
+def _with_lanes(operation: Operation, operands: Sequence[Tensor], level: Level) -> list[Tensor]:
+    tensors, dims = zip(*map(level.unbatch, operands))
+    with level.left():
+        if all([dim is None for dim in dims]):
+            return apply(operation, tensors)
+        batched, made = operation.vmap(tensors, dims, level.lanes)
+        results = apply(batched, tensors)
+    return [*map(level.batch, results, made)]
+
+
+def _with_legacy_lanes(operation: Operation, operands: Sequence[Tensor]) -> list[Tensor]:
+    tensors, dims = zip(*map(transforms.legacy_unbatch, operands))
+    if any(map(transforms.is_legacy_batched, tensors)):
+        fail(
+            TraceError, "`is_grads_batched` and `vectorize` cannot be nested around a lowered loop.\nUse `torch.vmap`."
+        )
+    batched, made = operation.vmap(tensors, dims, tensors[dims.index(0)].shape[0])
+    return [*map(transforms.legacy_batch, apply(batched, tensors), made)]
+
+
+def _differentiably(operation: Operation, operands: Sequence[Tensor], level: Level | None) -> list[Tensor]:
+    values, tangents = _unpacked(operands)
+    wanted = tuple([operand.requires_grad for operand in operands])
+    is_tracked = torch.is_grad_enabled() and any(wanted) and any(operation.differentiable(wanted))
+    if not any(_given(tangents)):
+        return (
+            _tracked(_Call(operation, wanted, level, None), operands)
+            if is_tracked
+            else _below(operation, operands, level)
+        )
+    found: list[Any] = _spread(operation.jvp(_given(tangents), with_values=not is_tracked), values, tangents)
+    if is_tracked:  # Backward must meet the operands' tangents again.
+        return _tracked(_Call(operation, wanted, level, found), operands)
+    count = len(found) // 2
+    return [v if t is None else forward_ad.make_dual(v, t) for v, t in zip(found[:count], found[count:])]
+
+
+def _unpacked(operands: Sequence[Tensor]) -> tuple[list[Tensor], Optionals]:
+    if not transforms.in_dual_level() or not transforms.forward_mode_is_on():
+        return list(operands), []
+    pairs = [forward_ad.unpack_dual(operand) if is_inexact(operand) else (operand, None) for operand in operands]
+    return [o if t is None else v for o, (v, t) in zip(operands, pairs)], [tangent for _, tangent in pairs]
+
+
+def _below(operation: Operation, operands: Sequence[Tensor], level: Level | None) -> list[Tensor]:
+    """The results, as constants to this level."""
+    if level is not None:
+        unwrapped = [level.unwrap(operand) for operand in operands]
+        with level.left():
+            results = apply(operation, unwrapped)
+        return [level.wrap(result) for result in results]
+    if (session := current_session()) is not None:
+        return session.marks.nested(lambda: operation.graph, operands, lambda: operation.run(operands))
+    return operation.run([operand.detach() for operand in operands])
+
+
+@dataclass
+class _Call:
+    operation: Operation
+    wanted: Flags
+    level: Level | None
+    tangents: Optionals | None  # of the results
+
+    def __post_init__(self) -> None:
+        self.saves = self.operation.saves and self.tangents is None and current_session() is None
+        self.forward_mode = transforms.forward_mode_is_on()
+
+
+def _tracked(call: _Call, operands: Sequence[Tensor]) -> list[Tensor]:
+    def run() -> list[Tensor]:
+        with transforms.one_level_functions():
+            return list(_Tracked.apply(call, *operands)[: len(call.operation.differentiable(call.wanted))])
+
+    if call.level is None and (session := current_session()) is not None:
+        return session.marks.nested(lambda: call.operation.graph, operands, run)
+    return run()
+
+
+class _Tracked(transforms.OneLevelFunction):
+    @staticmethod
+    def forward(ctx: Any, call: _Call, *operands: Tensor) -> tuple[Tensor, ...]:
+        operation = call.operation.saving(call.wanted) if call.saves else call.operation
+        with torch.enable_grad(), transforms.set_forward_mode(call.forward_mode):
+            results = _below(operation, operands, call.level)
+        ctx.call = call
+        ctx.save_for_backward(*operands, *results[len(call.operation.differentiable(call.wanted)) :])
+        ctx.set_materialize_grads(False)
+        tangents = call.tangents or [None] * len(results)
+        constant = zip(results, operation.differentiable(call.wanted), tangents)
+        ctx.mark_non_differentiable(*[result for result, flag, tangent in constant if not flag and tangent is None])
+        ctx.specs = [
+            (result.shape, result.dtype, result.device) if flag else None
+            for result, flag in zip(results, operation.differentiable(call.wanted))
+        ]
+        return tuple(results)
+
+    @staticmethod
+    def jvp(ctx: Any, *_: Tensor | None) -> tuple[Tensor | None, ...]:
+        tangents, ctx.call.tangents = ctx.call.tangents, None
+        return tuple(
+            t if t is not None or like is None else torch.zeros(like[0], dtype=like[1], device=like[2])
+            for t, like in zip(tangents, ctx.specs)
+        )
+
+    @staticmethod
+    def backward(ctx: Any, *cotangents: Tensor | None) -> tuple[Tensor | None, ...]:
+        return None, *_compat.without_dynamo(_backward, ctx.call, ctx.saved_tensors, list(cotangents))
+
+
+_compat.never_a_frame(_Tracked.backward)
+
+
+def _backward(call: _Call, saved: Sequence[Tensor], cotangents: Optionals) -> Optionals:
+    operation, wanted = call.operation, call.wanted
+    operands, count = saved[: len(wanted)], len(operation.differentiable(wanted))
+    if not call.saves:
+        return gradients(operation, wanted, operands, cotangents)
+    if any(_given(cotangents[count:])):  # Backward was differentiated, and had read what forward saved.
+        return gradients(operation.saving(wanted), wanted, operands, cotangents)
+    return _spread(operation.resumed(wanted, _given(cotangents[:count])), saved, cotangents)

@@ -1,0 +1,25 @@
+"""Chooses how a record is run forward and then backward."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from torch.fx import Graph
+
+from hopcompat._ir.collectives import communicates
+from hopcompat._ir.records import Branch, Record
+from hopcompat._transforms.vjp.branch import Recomputed
+from hopcompat._transforms.vjp.loop import Checkpointed, Stacked
+from hopcompat._transforms.vjp.schedule import DEFAULT_CHECKPOINTS
+
+Plan = Stacked | Checkpointed | Recomputed
+
+
+def make_plan(record: Record, vjps: Sequence[Graph], checkpoints: int | None, keeps_products: bool) -> Plan:
+    """Each of `vjps` maps a graph's inputs, then one cotangent for each output, to one gradient for each input."""
+    if isinstance(record, Branch):
+        return Recomputed(record, vjps)
+    if record.xs and checkpoints is None:
+        # All processes must choose alike, however each of them runs the loop.
+        return Stacked(record, vjps[0], keeps_products or communicates(record))
+    return Checkpointed(record, vjps[0], checkpoints or DEFAULT_CHECKPOINTS)
