@@ -10,9 +10,10 @@ from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from hopcompat import _compat
 from hopcompat._assertions import Failure
-from hopcompat._capture import random
+from hopcompat._capture import collectives, random
 from hopcompat._capture.session import Session
 from hopcompat._compat import TorchDispatchMode
+from hopcompat._compat.distributed import COLLECTIVE_NAMESPACES
 from hopcompat._errors import StateError, TraceError, describe, user_line
 from hopcompat._ir.recorder import LIFTS
 from hopcompat._ir.tracer import map_tensors
@@ -20,7 +21,6 @@ from hopcompat._ir.tracer import map_tensors
 aten = torch.ops.aten
 
 _METADATA = frozenset((*_compat.FunctionalTensor.metadata_fns, torch.ops.prim.layout.default))
-_COLLECTIVES = ("c10d", "_c10d_functional", "c10d_functional")
 
 
 class Operators(TorchDispatchMode):
@@ -44,8 +44,6 @@ class Operators(TorchDispatchMode):
                 f"The body calls torch's higher-order operator `{func.name()}`, whose state and gradients hopcompat "
                 "cannot vouch for.\nUse hopcompat's `while_loop`, `scan`, `cond` or `map` in its place.",
             )
-        if func.namespace in _COLLECTIVES:
-            session.refuse(TraceError, f"The body calls the collective `{func}`. Communicate outside the loop.")
         # Extensions, and backward passes, reach this far without having met `Calls`.
         tensors: list[Tensor] = []
 
@@ -54,6 +52,9 @@ class Operators(TorchDispatchMode):
             return tensors[-1]
 
         args, kwargs = map_tensors(lift, (args, kwargs))
+        if func.namespace in COLLECTIVE_NAMESPACES:
+            with self:
+                return collectives.call(session, func, args, kwargs)
         if func is aten.resize_.default and tuple(args[0].shape) == tuple(args[1]):
             return args[0]  # Observers do this on every call.
         written = self._note_writes(func, args, kwargs) if _compat.is_mutable(func) else []

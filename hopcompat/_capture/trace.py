@@ -14,7 +14,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from hopcompat import _compat
 from hopcompat._call import Call, Function, Tree
-from hopcompat._capture import aliasing, xla
+from hopcompat._capture import aliasing, collectives, xla
 from hopcompat._capture.calls import Calls
 from hopcompat._capture.dispatch import Operators
 from hopcompat._capture.escapes import refuse_unused_token
@@ -299,6 +299,7 @@ class _Run:
                 trace.failure = error.with_traceback(None)
                 return
             trace.gradients = {v: session.node(g) for v, g in zip(leaves, found) if g is not None}
+            collectives.tie_gradients(session, trace)
         trace.inputs.update({variable: held.node for variable, held in session.stand_ins.items()})
 
     def _refuse_leaks(self, values: list[Tensor]) -> None:

@@ -63,7 +63,6 @@ _PRIVATE: dict[str, tuple[str, ...]] = {
     # Calls that no mode sees, which are redirected while a body is traced
     "SingleLevelFunction": ("torch.autograd.function:_SingleLevelFunction",),
     "FunctionBase": ("torch._C:_FunctionBase",),
-    "SyncBatchNormFunction": ("torch.nn.modules._functions:SyncBatchNorm",),
     "functorch_grad": ("torch._functorch.eager_transforms",),
     "functorch_vmap": ("torch._functorch.vmap",),
 }

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from hopcompat import _compat
+from hopcompat._compat import distributed
 
 _VALUES = frozenset(
     {type(None), type(...), bool, int, float, complex, str, bytes, range}
@@ -78,4 +79,5 @@ def modes() -> tuple[object, ...]:
         torch.are_deterministic_algorithms_enabled(),
         backends.mha.get_fastpath_enabled(),
         _compat.kernel_switches(),
+        distributed.world(),
     )

@@ -14,6 +14,7 @@ from dataclasses import dataclass, field
 from types import CodeType, FrameType
 from typing import Any
 
+from hopcompat._capture import sync_batch_norm
 from hopcompat._capture.calls import Calls
 
 # With these, code reads attributes that it does not name.
@@ -34,8 +35,8 @@ _REFLECTIVE = frozenset(
     | {"children", "modules", "parameters", "buffers", "state_dict", "get_submodule", "train", "eval"}
     | {"named_children", "named_modules", "named_parameters", "named_buffers", "functionalize", "functional_call"}
 )
-# The parts of torch that a body uses. The rest is the machinery of tracing.
-_TORCH_FOR_USERS = ("torch.nn", "torch.ao", "torch.distributions", "torch.functional")
+# The parts of torch that a body uses, and what stands in for one. The rest is the machinery of tracing.
+_TORCH_FOR_USERS = ("torch.nn", "torch.ao", "torch.distributions", "torch.functional", sync_batch_norm.__name__)
 _MACHINERY = frozenset({"torch", "torchgen", "torch_xla", "hopcompat", "sympy", "mpmath", "numpy", "typing_extensions"})
 _STANDARD = (sys.base_prefix, sys.base_exec_prefix)
 # The id of code that `hopcompat.roll` made -> the user's code, in whose place it runs
