@@ -13,6 +13,8 @@ from torch import Tensor
 from torch.fx import Node
 from torch.fx.node import map_aggregate
 
+from hopcompat._compat import distributed
+from hopcompat._ir.collectives import is_collective
 from hopcompat._ir.evaluate import conformed
 from hopcompat._ir.records import Size, Spec
 from hopcompat._ir.sizes import Symbols, resolve, resolved
@@ -50,6 +52,8 @@ class BoundCall:
         node: Any = self._call.node
         args, kwargs = conformed(node, args, kwargs)
         result = node.target(*args, **kwargs)
+        if is_collective(node):  # It is still being written.
+            result = distributed.wait(result)
         for position, target in zip(self._call.results, targets):
             value = result if position is None else result[position]
             target.copy_(value.to_dense() if value.layout != torch.strided else value)
