@@ -214,7 +214,7 @@ def test_an_init_that_is_the_row_which_the_first_trip_writes():
 
 @pytest.mark.parametrize("grad", [False, True])
 @pytest.mark.parametrize("role", [*ROLES, "result"])
-def test_a_tangent_is_refused_and_eager_mode_carries_it(role, grad):
+def test_a_tangent_is_carried_unless_the_body_makes_it(role, grad):
     def tangent(ops):
         x = torch.ones(3, 2, device=STRIDED, requires_grad=grad)
         with torch.set_grad_enabled(grad), forward_ad.dual_level():
@@ -225,8 +225,11 @@ def test_a_tangent_is_refused_and_eager_mode_carries_it(role, grad):
             return forward_ad.unpack_dual(result[1] if role == "carry" else result).tangent
 
     assert_same(tangent(hc), tangent(plain))
-    with hc.lowered(), pytest.raises(hc.GradientError, match="forward-mode tangent"):
-        tangent(hc)
+    with hc.lowered():
+        if role in ROLES:
+            assert_same(tangent(hc), tangent(plain))
+        else:
+            pytest.raises(hc.GradientError, tangent, hc).match("a tangent that `make_dual` gave it")
 
 
 LOOKUPS = {

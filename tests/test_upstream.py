@@ -345,7 +345,6 @@ REFUSED = {
     "masked_select": (lambda x: repeat(lambda i, h: h + h.masked_select(h > 0).sum(), x), "depends on the data"),
     "shapes of branches": (lambda x: hc.cond(x.sum() > 0, lambda: x[1:], lambda: x), "different things"),
     "map writes its slice": (lambda x: hc.map(lambda row: row.add_(1), x), "writes to `xs`"),
-    "vmap": (torch.vmap(lambda x: repeat(lambda i, h: h.sin(), x)), "`torch.func` transform"),
     "functionalize": (lambda x: torch.func.functionalize(hc.map)(torch.sin, x.cpu()), "`torch.func` transform"),
 }
 
