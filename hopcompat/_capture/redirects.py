@@ -16,10 +16,9 @@ import torch.utils.checkpoint
 from torch import Tensor
 
 from hopcompat import _compat
-from hopcompat._capture import attention, seeding
+from hopcompat._capture import attention, seeding, sync_batch_norm
 from hopcompat._capture.session import current_session
 from hopcompat._compat.export import is_checkpoint
-from hopcompat._errors import TraceError
 
 _lock = threading.Lock()
 _users = 0
@@ -29,12 +28,6 @@ _originals: list[tuple[Any, str, Any]] = []
 def _apply(cls: type, *args: Any, **kwargs: Any) -> Any:
     """`autograd.Function.apply` would tie its gradient to the user's tensor, not to the stand-in."""
     if (session := current_session()) is not None:
-        if cls is _compat.SyncBatchNormFunction:
-            session.refuse(
-                TraceError,
-                "`SyncBatchNorm` in train mode talks to other processes, which a lowered body cannot do.\n"
-                "Use a plain BatchNorm in the body, put the layer in eval mode, or run the loop in plain eager mode.",
-            )
         args = tuple(session.lift(arg) if isinstance(arg, Tensor) else arg for arg in args)
         if is_checkpoint(cls):
             tracked = any(isinstance(arg, Tensor) and arg.requires_grad for arg in args)
@@ -74,6 +67,7 @@ def _replacements() -> list[tuple[Any, str, Any]]:
         *((module, name, lifting(getattr(module, name))) for module, name in wrappers),
         # No mode sees the calls inside a function that it was handed, such as `multi_head_attention_forward`.
         (torch.nn.functional, "scaled_dot_product_attention", attention.attention),
+        (torch.nn.SyncBatchNorm, "forward", sync_batch_norm.in_bodies(torch.nn.SyncBatchNorm.forward)),
         *seeding.replacements(),
     ]
 
