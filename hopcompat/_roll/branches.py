@@ -1,0 +1,129 @@
+"""An `if` in a rolled loop. On a traced condition it becomes a `cond` over the variables that its sides change."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
+
+from hopcompat import _compat
+from hopcompat._assertions import ensure
+from hopcompat._capture.numbers import Number
+from hopcompat._operators.branches import cond
+from hopcompat._roll import aliases, outcomes
+from hopcompat._roll.items import Run, as_run, mask_of
+from hopcompat._roll.packing import BARE_TENSOR, Packed, Type, widened, widest
+from hopcompat._roll.sites import FLAG, Notes, Site, sites
+from hopcompat._roll.variables import UNBOUND, Variables, shown
+
+Flag = bool | Tensor
+Side = Callable[[], object]
+
+# The flags for `break` that a tensor has decided
+set_by_tensors: set[str] = set()
+
+
+def truth(value: Any) -> Flag:
+    if type(value) is Number:
+        value = value.tensor
+    elif isinstance(value, torch.SymBool) and free_unbacked_symbols(value):
+        value = torch.scalar_tensor(value, dtype=torch.bool)
+    if not isinstance(value, Tensor) or value.numel() != 1:
+        return bool(value)
+    return value.reshape(()) if value.dtype == torch.bool else value.reshape(()) != 0
+
+
+def negated(flag: Flag) -> Flag:
+    return ~flag if isinstance(flag, Tensor) else not flag
+
+
+def is_traced(flag: Flag) -> bool:
+    return isinstance(flag, Tensor) and _compat.is_tracing()
+
+
+def branch(number: int, flag: Flag, first: Side, second: Side) -> None:
+    site = sites[number]
+    if isinstance(flag, Tensor):
+        set_by_tensors.update(site.breaks)
+    if not is_traced(flag):
+        first() if flag else second()
+    elif site.raises[0] is not None:
+        ensure(negated(flag), f"The code at {site.line} ran `{site.raises[0]}`.")
+        second()
+    elif site.raises[1] is not None:
+        ensure(flag, f"The code at {site.line} ran `{site.raises[1]}`.")
+        first()
+    else:
+        choose(site, Variables(site, first, flag.device), flag, first, second)
+
+
+class _Widened(Exception):
+    """A side returns more than one that was traced before it."""
+
+
+def choose(
+    site: Site, variables: Variables, flag: Tensor, first: Side, second: Side | None, is_padding: bool = False
+) -> None:
+    """Without a `second` side, `first` is a whole trip, which a loop that has ended skips.
+
+    With `is_padding` the caller drops what a skipped trip adds to lists, so that needs no mask.
+    """
+    notes = Notes()
+    sides = [functools.partial(_traced_side, site, variables, flag.device, notes, side) for side in (first, second)]
+    while True:
+        notes.is_settled = False
+        try:
+            results = cond(flag, *sides)
+            break
+        except _Widened:
+            continue
+    aliases.tie(notes, results)
+    variables.assign(results)
+    for growing in variables.lists:
+        runs: list[Run] = []
+        while (rows := (growing.name, len(runs), "rows")) in results:
+            mask = (growing.name, len(runs), "mask")
+            is_masked = mask in notes.partial or (rows in notes.partial and not is_padding)
+            runs.append(Run(results[rows], results[mask].tensors[0] if is_masked else None))
+        variables.extend(growing, runs, results)
+
+
+def _traced_side(
+    site: Site, variables: Variables, device: torch.device, notes: Notes, side: Side | None
+) -> dict[Any, Packed]:
+    """Each variable that some side changes, and what this one adds to lists, with zeros for what it lacks."""
+    before, lists = variables.state(site.carried), variables.lists
+    with variables.restoring(), outcomes.setting(ties=[]):
+        variables.record(lists, before)
+        if side is not None:
+            side()
+        after = variables.state(site.carried)
+        changed = [
+            name for name, value in after.items() if name in notes.types or value is not before.get(name, UNBOUND)
+        ]
+        results: dict[Any, Packed] = {name: variables.pack(name, after[name]) for name in changed}
+        for growing in lists:
+            for position, part in enumerate(variables[growing.name].parts):
+                run = as_run(part, growing.name, device)
+                results[growing.name, position, "rows"] = run.padded
+                results[growing.name, position, "mask"] = Packed([mask_of(run)], BARE_TENSOR)
+                notes.partial.update([] if run.mask is None else [(growing.name, position, "mask")])
+        if side is not None:
+            aliases.note_side(notes, {key: packed for key, packed in results.items() if not str(key).startswith(FLAG)})
+    _agree(notes, results)
+    notes.partial.update(key for key in notes.types.keys() - results.keys() if key[-1] == "rows")
+    return {key: widened(results[key], to) if key in results else to.zeros() for key, to in notes.types.items()}
+
+
+def _agree(notes: Notes, results: dict[Any, Packed]) -> None:
+    known: dict[Any, Type] = dict(notes.types)
+    for key, packed in results.items():
+        name = shown(key) if isinstance(key, str) else f"{key[0]}[-1]"
+        notes.types[key] = widest(known.get(key, packed.type), packed.type, name)
+    if notes.is_settled and notes.types != known:
+        raise _Widened
+    notes.is_settled = True

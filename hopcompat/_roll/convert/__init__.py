@@ -1,0 +1,41 @@
+"""Rewrites a function, so that its loops, their `if`s and its calls go through `runtime.py`.
+
+    for t in range(n):                 def trip(item, rows):
+        h = cell(x[:, t], h)     ->        nonlocal t, h
+                                           t = item
+                                           h = reach(cell)(indexed(rows, 0, x)[:, t], h)
+                                       iterate(site, source(range)(n), trip, [lambda t: (x, t)])
+
+Every node keeps its place in the user's file, so tracebacks and debuggers show the code as it was written.
+"""
+
+from __future__ import annotations
+
+import ast
+from types import CodeType
+
+from hopcompat._roll.convert import calls, comprehensions, iterables, lists, source, statements, syntax
+
+
+def convert(code: CodeType, namespace: dict[str, object], with_loops: bool) -> CodeType:
+    """The result has `sites.RUNTIME` among its free variables. Raises `source.NoSource`."""
+    function, class_name = source.definition(code, namespace)
+    calls.name_super(function, has_class="__class__" in code.co_freevars)
+    if with_loops:
+        _convert_loops(function, code.co_filename)
+    calls.reach(function)
+    return source.compiled(function, class_name, code)
+
+
+def _convert_loops(function: ast.FunctionDef, filename: str) -> None:
+    if syntax.is_generator(function) or not syntax.LOOKS_AT_LOCALS.isdisjoint(syntax.names(function)):
+        return
+    comprehensions.hoist(function)
+    inner = syntax.inner_functions(function)
+    iterables.defer_variables(function)
+    list_names = lists.stand_in(function)
+    iterables.defer(function)
+    if any(isinstance(node, syntax.LOOPS) for node in syntax.own_nodes(function.body)):
+        statements.convert(function, filename, list_names)
+    for other in inner:
+        _convert_loops(other, filename)

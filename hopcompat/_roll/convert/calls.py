@@ -1,0 +1,22 @@
+"""`f(x)` becomes `reach(f)(x)`, which is how conversion gets to submodules and helpers."""
+
+from __future__ import annotations
+
+import ast
+
+from hopcompat._roll.convert import syntax
+
+
+def name_super(function: ast.FunctionDef, has_class: bool) -> None:
+    """A bare `super()` looks at its frame, which a loop's body no longer shares with the method."""
+    arguments = [*function.args.posonlyargs, *function.args.args]
+    for node in syntax.own_nodes(function.body) if has_class and arguments else ():
+        if isinstance(node, ast.Call) and getattr(node.func, "id", None) == "super" and not node.args:
+            node.args = [syntax.placed(syntax.load(name), node) for name in ("__class__", arguments[0].arg)]
+
+
+def reach(function: ast.FunctionDef) -> None:
+    nodes = [node for statement in function.body for node in ast.walk(statement)]
+    for node in nodes:
+        if isinstance(node, ast.Call) and not syntax.is_runtime_call(node) and not syntax.is_runtime_call(node.func):
+            node.func = syntax.placed(syntax.runtime_call("reach", node.func), node)

@@ -1,0 +1,135 @@
+"""Turns the bodies of loops and `if`s into functions over the same variables, and hands those to the runtime."""
+
+from __future__ import annotations
+
+import ast
+import threading
+from collections.abc import Collection, Sequence
+
+from hopcompat._roll.convert import comprehensions, jumps, lists, outline, subscripts, syntax
+from hopcompat._roll.sites import FLAG, Growing, Site, sites
+
+_lock = threading.Lock()
+
+
+def convert(function: ast.FunctionDef, filename: str, list_names: Collection[str]) -> None:
+    declarations = [node for node in syntax.own_nodes(function.body) if isinstance(node, (ast.Global, ast.Nonlocal))]
+    syntax.rewrite_blocks(function.body, _without_declarations)
+    function.body[:0] = declarations
+    converter = _Converter(function, filename, list_names)
+    syntax.rewrite_blocks(function.body, converter.statement)
+    # An annotation makes a variable the function's own, without giving it a value.
+    own = converter.shared - syntax.declared(declarations, ast.Nonlocal) - converter.globals
+    local = [ast.AnnAssign(ast.Name(name, ast.Store()), ast.Constant(None), None, 1) for name in sorted(own)]
+    function.body[:0] = [syntax.placed(node, function) for node in local]
+
+
+def _without_declarations(node: ast.stmt) -> list[ast.stmt]:
+    """Python wants them before a variable's first use, and allows no annotation on a `nonlocal` one."""
+    if isinstance(node, ast.AnnAssign) and isinstance(node.target, ast.Name) and node.value is not None:
+        return [ast.copy_location(ast.Assign([node.target], node.value), node)]
+    is_bare = isinstance(node, ast.AnnAssign) and node.value is None
+    return [ast.copy_location(ast.Pass(), node) if is_bare or isinstance(node, (ast.Global, ast.Nonlocal)) else node]
+
+
+class _Converter:
+    def __init__(self, function: ast.FunctionDef, filename: str, list_names: Collection[str]) -> None:
+        self._function, self._filename, self._list_names = function, filename, list_names
+        self.globals = syntax.declared(function.body, ast.Global)
+        self.shared: set[str] = set()  # the variables that the new functions assign
+        self._lowered = jumps.lower(function)
+        self._items = {shape.item for shape in self._lowered.loops.values()}
+        self._nonlocals = {name for node in ast.walk(function) if isinstance(node, ast.Nonlocal) for name in node.names}
+        self._found: dict[ast.stmt, subscripts.Found] = {}
+        syntax.rewrite_blocks(function.body, self._with_rows)
+        self._live = outline.live_variables(function)
+        nodes = list(syntax.own_nodes(function.body))
+        late = (*syntax.SCOPES, ast.GeneratorExp)
+        self._closures = [node for node in nodes if isinstance(node, late) and not comprehensions.is_hoisted(node)]
+        ifs = [node for node in nodes if node in self._lowered.ifs and not _leaves(node)]
+        self._sites = {node: self._site(node) for node in (*self._lowered.loops, *ifs)}
+
+    def _with_rows(self, node: ast.stmt) -> list[ast.stmt]:
+        if not isinstance(node, ast.For) or (shape := self._lowered.loops[node]).obstacle:
+            return [node]
+        changing = syntax.bound(node.body[1:]) | self._nonlocals | self.globals
+        self._found[node] = found = subscripts.redirect(node.body, changing, may_break=shape.going is not None)
+        empty = [
+            syntax.assign(name, syntax.runtime_call("Items", ast.List([], ast.Load())), node)
+            for name in found.collectors
+        ]
+        return [*empty, node]
+
+    def _site(self, node: ast.stmt) -> Site:
+        inside = [statement for block in syntax.blocks(node) for statement in block]
+        assigned = lists.assigned(inside, self._list_names) - self.globals - self._items
+        # A function that is defined elsewhere may be called at any time.
+        own = set(syntax.own_nodes(inside))
+        always = self._nonlocals | syntax.read(closure for closure in self._closures if closure not in own)
+        after = self._live[node].after | always
+        loops = [loop for loop in self._lowered.loops if node in ast.walk(loop)]
+        site = Site(
+            "if",
+            f"{self._filename}:{node.lineno}",
+            assigned=tuple(sorted(assigned)),
+            carried=tuple(sorted(assigned & after)),
+            read_after=after,
+            lists=lists.growing(inside, self._list_names, loops),
+            breaks=frozenset(name for name in assigned if name.startswith(f"{FLAG}_break")),
+        )
+        if (shape := self._lowered.loops.get(node)) is not None:
+            is_comprehension = comprehensions.is_hoisted(self._function)
+            site.kind = "comprehension" if is_comprehension else "for" if isinstance(node, ast.For) else "while"
+            site.carried = tuple(sorted(assigned & (after | self._live[node].before | {shape.going})))
+            site.going, site.obstacle = shape.going, shape.obstacle
+            site.breaks = frozenset([shape.broke] if shape.broke else [])
+        if (found := self._found.get(node)) is not None:
+            site.subscripts = tuple(found.subscripts)
+            site.lists += tuple(map(Growing, found.collectors))
+        if isinstance(node, ast.If):
+            site.raises = _raised(node.body), _raised(node.orelse)
+        return site
+
+    def statement(self, node: ast.stmt) -> list[ast.stmt]:
+        if (site := self._sites.get(node)) is None:
+            return [node]
+        with _lock:
+            sites.append(site)
+            number = ast.Constant(len(sites) - 1)
+        if site.obstacle:
+            field = "iter" if isinstance(node, ast.For) else "test"
+            setattr(node, field, syntax.placed(syntax.runtime_call("unconverted", number, getattr(node, field)), node))
+            return [node]
+        if isinstance(node, ast.If):
+            sides = [self._definition("side", [], block, site, node) for block in (node.body, node.orelse)]
+            call = syntax.runtime_call("branch", number, node.test, *[syntax.load(side.name) for side in sides])
+            return [*sides, syntax.placed(ast.Expr(call), node)]
+        assert isinstance(node, syntax.LOOPS)
+        return self._loop(node, site, number)
+
+    def _loop(self, node: ast.For | ast.While, site: Site, number: ast.expr) -> list[ast.stmt]:
+        if isinstance(node, ast.While):
+            trip = self._definition("trip", [syntax.fresh("item"), syntax.fresh("rows")], node.body, site, node)
+            return [trip, syntax.placed(ast.Expr(syntax.runtime_call("repeat", number, syntax.load(trip.name))), node)]
+        found = self._found[node]
+        trip = self._definition("trip", [node.target.id, found.rows], node.body, site, node)  # type: ignore[attr-defined]
+        finders = ast.Tuple(found.finders, ast.Load())
+        call = syntax.runtime_call("iterate", number, node.iter, syntax.load(trip.name), finders)
+        return [trip, syntax.placed(ast.Expr(call), node)]
+
+    def _definition(
+        self, stem: str, parameters: Sequence[str], body: list[ast.stmt], site: Site, like: ast.stmt
+    ) -> ast.FunctionDef:
+        self.shared |= (shared := {*site.assigned, *(items.name for items in site.lists)})
+        declarations: list[ast.stmt] = [ast.Nonlocal(sorted(shared))] if shared else []
+        declarations += [ast.Global(sorted(self.globals))] if self.globals else []
+        return syntax.function(syntax.fresh(stem), parameters, [*declarations, *body], like)
+
+
+def _leaves(node: ast.stmt) -> bool:
+    """Whether it jumps in a loop that was not converted, or returns."""
+    return bool(outline.jumps_in([node])) or any(isinstance(inner, ast.Return) for inner in syntax.own_nodes([node]))
+
+
+def _raised(block: list[ast.stmt]) -> str | None:
+    return ast.unparse(block[-1]) if block and isinstance(block[-1], ast.Raise) else None

@@ -1,0 +1,300 @@
+"""The stand-in for a local list that a loop grows. It keeps a scan's outputs in one piece, for `stack` and `cat`."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+from hopcompat import _compat
+from hopcompat._capture.numbers import Number
+from hopcompat._capture.session import current_session
+from hopcompat._roll.packing import BARE_TENSOR, Differs, Opaque, Packed, Unrollable, pack, unpack
+from hopcompat._roll.sites import Growing
+
+_CPU = torch.device("cpu")
+
+
+@dataclass(eq=False)
+class Run:
+    """Consecutive items, as the rows of tensors."""
+
+    padded: Packed
+    mask: Tensor | None = None  # which of the rows are items, if not all are
+    newest: Sequence[Any] = ()  # the list's newest items when the run was added, which a mask would hide
+    # The items that the user's code holds, and so may write to, by position: each with its versions
+    lent: dict[int, tuple[Packed, list[int]]] = field(default_factory=dict)
+
+    @property
+    def rows(self) -> Packed:
+        if self.mask is not None:
+            mask = self.mask if _compat.is_tracing() or self.mask.device.type != "xla" else self.mask.cpu()
+            positions = mask.nonzero()[:, 0]
+            self.padded, self.mask = self.padded.map(lambda rows: rows.index_select(0, positions.to(rows.device))), None
+        for position, (item, versions) in self.lent.items():
+            if [*map(_compat.version, item.tensors)] != versions:
+                pairs = zip(self.padded.tensors, item.tensors)
+                self.padded = Packed([rows.select_scatter(row, 0, position) for rows, row in pairs], item.form)
+                self.lend(position, item)
+        return self.padded
+
+    @property
+    def length(self) -> Any:
+        if self.mask is not None and current_session() is not None:
+            return Number(self.mask.sum(), "the length of a list")
+        return self.rows.tensors[0].shape[0]
+
+    def lend(self, position: int, item: Packed) -> None:
+        self.lent[self._from_the_end(position)] = item, [*map(_compat.version, item.tensors)]
+
+    def _from_the_end(self, position: int) -> int:
+        length = self.padded.tensors[0].shape[0]
+        return position - length if position >= 0 and type(length) is int else position
+
+    def item(self, position: Any) -> Any:
+        """A copy: in Python, a write to one item leaves the others alone."""
+        rows = self.rows
+        if type(position) is int and (held := self.lent.get(self._from_the_end(position))):
+            return unpack(held[0], "an item")
+        item = rows.map(lambda tensor: tensor[position].clone())
+        if type(position) is int:
+            self.lend(position, item)
+        return unpack(item, "an item")
+
+    def items(self) -> list[Any]:
+        rows = zip(*[tensor.unbind() for tensor in self.rows.tensors])
+        items = [unpack(Packed([tensor.clone() for tensor in row], self.padded.form), "an item") for row in rows]
+        for position, (item, _) in self.lent.items():
+            items[position] = unpack(item, "an item")
+        return items
+
+    def flipped(self) -> Run:
+        run = Run(self.padded.map(lambda rows: rows.flip(0)), None if self.mask is None else self.mask.flip(0))
+        run.lent = {self._from_the_end(-1 - position): held for position, held in self.lent.items()}
+        return run
+
+
+def as_run(part: object, name: str, device: torch.device) -> Run:
+    if type(part) is Run:
+        return Run(part.rows) if part.lent else part
+    run = Run(pack(part, f"{name}[-1]", device).map(lambda tensor: tensor[None]))
+    if not run.padded.tensors:
+        raise Opaque(f"An item of `{name}` holds no tensor or number. Add such items outside the loop.")
+    return run
+
+
+def joined(runs: Sequence[Run], name: str) -> Run:
+    if len(runs) == 1:
+        return runs[0]
+    types = [(run.padded.form, [(t.shape[1:], t.dtype, t.device) for t in run.padded.tensors]) for run in runs]
+    if any(other != types[0] for other in types):
+        raise Differs(f"The items of `{name}` differ in type or shape. Give each kind a list of its own.")
+    columns = zip(*[run.padded.tensors for run in runs])
+    rows = Packed([torch.cat(column) for column in columns], runs[0].padded.form)
+    return Run(rows, None if all(run.mask is None for run in runs) else torch.cat([mask_of(run) for run in runs]))
+
+
+def mask_of(run: Run) -> Tensor:
+    rows = run.padded.tensors[0]
+    return torch.ones(rows.shape[0], dtype=torch.bool, device=rows.device) if run.mask is None else run.mask
+
+
+class Items:
+    def __init__(self, items: list[Any]) -> None:
+        self.parts = items  # items and runs
+        self.is_shared = False  # whether the user's code has been given `parts`, which must then hold only items
+
+    @property
+    def has_runs(self) -> bool:
+        return not self.is_shared and any(type(part) is Run for part in self.parts)
+
+    def plain(self) -> list[Any]:
+        if self.has_runs:
+            self.parts = [item for part in self.parts for item in (part.items() if type(part) is Run else [part])]
+        self.is_shared = True
+        return self.parts
+
+    def whole(self) -> Run | None:
+        """All items as one run, if some are in a run and all have one type."""
+        with contextlib.suppress(Unrollable):
+            if self.has_runs:
+                device = next(part for part in self.parts if type(part) is Run).padded.tensors[0].device
+                return joined([as_run(part, "", device) for part in self.parts], "")
+        return None
+
+    def add(self, runs: Sequence[Run], at_front: bool, newest: Sequence[Any], count: Any) -> None:
+        """`runs` are in the order in which they were made. `newest` and `count` describe the list with them."""
+        runs = [run.flipped() for run in runs] if at_front else runs
+        for run in runs[-1:]:
+            run.newest = newest
+        self.parts[:] = [*runs[::-1], *self.parts] if at_front else [*self.parts, *runs]
+
+    def newest(self, count: int, at_front: bool) -> list[Any]:
+        """Up to `count` items, the newest first."""
+        found: list[Any] = []
+        for part in self.parts if at_front else reversed(self.parts):
+            if not (missing := count - len(found)):
+                break
+            if type(part) is not Run:
+                found.append(part)
+            elif len(part.newest) >= missing:
+                found += part.newest[:missing]
+            else:
+                found += [part.item(i if at_front else -1 - i) for i in range(missing) if i < part.length]
+        return found
+
+    def length(self) -> Any:
+        return sum(part.length if type(part) is Run else 1 for part in self.parts) if self.has_runs else len(self.parts)
+
+    # What the user's code may do with it
+
+    def append(self, item: object) -> None:
+        self.parts.append(item)
+
+    def insert(self, position: int, item: object) -> None:
+        (self.parts if position == 0 or not self.has_runs else self.plain()).insert(position, item)
+
+    def extend(self, items: Iterable[object]) -> None:
+        for item in list(items):
+            self.append(item)
+
+    def __iadd__(self, items: Iterable[object]) -> Items:
+        self.extend(items)
+        return self
+
+    def __imul__(self, times: int) -> list[Any]:
+        return self.plain().__imul__(times)
+
+    def reverse(self) -> None:
+        self.parts[:] = _reversed(self.parts)
+
+    def __bool__(self) -> bool:
+        return bool(self.length() > 0)
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        self.plain()[index] = value
+
+    def __getitem__(self, index: Any) -> Any:
+        if not self.has_runs:
+            return Items(self.parts[index]) if type(index) is slice else self.parts[index]
+        if type(index) is slice and index == slice(None, None, -1):
+            return Items(_reversed(self.parts))
+        if type(index) is int and (found := self._located(index)) is not None:
+            return found[0].item(found[1]) if type(found[0]) is Run else found[0]
+        is_forward = type(index) is not slice or index.step is None or index.step > 0
+        if not is_forward or (run := self.whole()) is None:
+            return self.plain()[index]
+        return Items([Run(run.rows.map(lambda rows: rows[index]))]) if type(index) is slice else run.item(index)
+
+    def _located(self, index: int) -> tuple[Any, int] | None:
+        """The part that has this item, and where, unless that depends on a dynamic length."""
+        left = index if index >= 0 else -1 - index
+        for part in self.parts if index >= 0 else reversed(self.parts):
+            length = part.length if type(part) is Run else 1
+            if type(length) is not Number and statically_known_true(left < length):
+                return part, left if index >= 0 else -1 - left
+            if type(length) is not int:
+                break
+            left -= length
+        return None
+
+
+def _reversed(parts: Sequence[object]) -> list[object]:
+    return [part.flipped() if type(part) is Run else part for part in reversed(parts)]
+
+
+class Recording(Items):
+    """What one traced trip, or one side of an `if`, adds to a list. Of the earlier items it knows only the newest."""
+
+    def __init__(self, growing: Growing, newest: list[Any], count: Any) -> None:
+        super().__init__([])
+        self._growing = growing
+        self._newest, self._count = newest, count
+
+    def plain(self) -> NoReturn:
+        name = self._growing.name
+        raise Unrollable(
+            f"It reads the list `{name}` while that grows. Read only `len({name})` and its newest items, or write the "
+            "items into a tensor of the full size."
+        )
+
+    def add(self, runs: Sequence[Any], at_front: bool, newest: Sequence[Any], count: Any) -> None:
+        if at_front != self._growing.at_front:
+            raise Unrollable(f"It adds to both ends of `{self._growing.name}`. Use two lists.")
+        self.parts += runs
+        self._newest, self._count = list(newest[: self._growing.lookback]), count
+
+    def newest(self, count: int, at_front: bool) -> list[Any]:
+        return self._newest[:count]
+
+    def length(self) -> Any:
+        return self._count if self._growing.is_counted else self.plain()
+
+    def append(self, item: object) -> None:
+        self._note(item, at_front=False)
+
+    def insert(self, position: int, item: object) -> None:
+        self._note(item, at_front=True) if type(position) is int and position == 0 else self.plain()
+
+    def _note(self, item: object, at_front: bool) -> None:
+        self.add([item], at_front, [item, *self._newest], self._count + 1 if self._growing.is_counted else None)
+
+    def reverse(self) -> None:
+        self.plain()
+
+    def whole(self) -> NoReturn:
+        self.plain()
+
+    def __bool__(self) -> bool:
+        return bool(self._newest) if self._growing.lookback else self.plain()
+
+    def __getitem__(self, index: Any) -> Any:
+        age = -1 if type(index) is not int else index if self._growing.at_front else -1 - index
+        return self._newest[age] if 0 <= age < self._growing.lookback else self.plain()
+
+
+def plain(value: Any) -> Any:
+    return value.plain() if isinstance(value, Items) else value
+
+
+def backwards(value: Any) -> Any:
+    return value[::-1] if isinstance(value, Items) else list(reversed(value))
+
+
+def stacked(items: Items, dim: int = 0) -> Tensor | None:
+    """`torch.stack(items, dim)` in one copy at most. None if it is not that simple, as for an error."""
+    pieces = _pieces(items)
+    if pieces is None or not -pieces[0].dim() <= dim < pieces[0].dim():
+        return None
+    return torch.cat([piece.movedim(0, dim) for piece in pieces], dim).contiguous()
+
+
+def concatenated(items: Items, dim: int = 0) -> Tensor | None:
+    pieces = _pieces(items, are_alike=False)
+    if pieces is None or any(not 1 - piece.dim() <= dim < piece.dim() - 1 for piece in pieces):
+        return None
+    dim %= pieces[0].dim() - 1
+    return torch.cat([piece.movedim(0, dim).flatten(dim, dim + 1) for piece in pieces], dim)
+
+
+def summed(items: Items, start: Any = 0) -> Tensor | None:
+    if (pieces := _pieces(items, are_alike=False)) is None or any(piece.dtype == torch.bool for piece in pieces):
+        return None
+    return sum((piece.sum(0, dtype=piece.dtype) for piece in pieces), start)  # type: ignore[no-any-return]
+
+
+def _pieces(items: Items, are_alike: bool = True) -> list[Tensor] | None:
+    """Tensors whose rows are the items, if those are tensors and there is one."""
+    pieces = []
+    for part in items.parts:
+        if not (part.padded.form == BARE_TENSOR if type(part) is Run else isinstance(part, Tensor)):
+            return None
+        pieces.append(part.rows.tensors[0] if type(part) is Run else part[None])
+    if all(statically_known_true(piece.shape[0] == 0) for piece in pieces):
+        return None
+    return None if are_alike and any(piece.shape[1:] != pieces[0].shape[1:] for piece in pieces) else pieces

@@ -1,0 +1,371 @@
+"""Runs a converted loop: the first trips in Python while they differ, and the rest as a `scan` or a `while_loop`."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+from hopcompat import _compat, _context
+from hopcompat._assertions import ensure
+from hopcompat._capture.numbers import Number, as_tensor
+from hopcompat._capture.session import current_session
+from hopcompat._errors import WRITES_XS, HopCompatError, SetupError, StateError
+from hopcompat._operators.routing import device_of, lowers
+from hopcompat._operators.scan import scan
+from hopcompat._operators.while_loop import while_loop
+from hopcompat._roll import branches, outcomes, sequences, slices
+from hopcompat._roll.items import Items, Run, plain
+from hopcompat._roll.packing import Differs, Opaque, Packed, Unrollable, unpack
+from hopcompat._roll.sequences import Count, Counted, Range
+from hopcompat._roll.sites import Site, sites
+from hopcompat._roll.trips import HasNoTensors, Output, Shared, SharesSlice, State, Trip
+from hopcompat._roll.variables import UNBOUND, Variables
+
+Body = Callable[[Any, Any], object]
+
+MOST_APART = 4
+# A loop that may end early and fills a list runs in scans of this length, then twice that, and so on.
+FIRST_STRETCH = 64
+_CPU = torch.device("cpu")
+
+
+class Plan(NamedTuple):
+    """How to roll a loop. Each is right for any call, and a failed trace leads to the next."""
+
+    apart: int = 0  # trips that run in Python first
+    has_slices: bool = True
+    shared: frozenset[str] = frozenset()
+    cause: str | None = None  # why it stays Python
+    is_quiet: bool = False
+
+
+# For the programs of a compiled function, the plan of each loop, so that a warm call traces nothing
+_plans: weakref.WeakKeyDictionary[object, dict[object, Plan]] = weakref.WeakKeyDictionary()
+
+
+def iterate(number: int, iterable: Any, body: Body, finders: Sequence[slices.Finder]) -> None:
+    """A `for` loop."""
+    site, sequence = sites[number], sequences.counted(iterable)
+    if sequence is not None:
+        _Loop(site, body, sequence, finders).run()
+        return
+    outcomes.note(site, None, f"It is over a {type(plain(iterable)).__name__}.")
+    _Loop(site, body, Range(0, 1, None), ()).in_python(plain(iterable))
+
+
+def repeat(number: int, body: Body) -> None:
+    """A `while` loop."""
+    _Loop(sites[number], body, Range(0, 1, None), ()).run()
+
+
+def unconverted(number: int, value: Any) -> Any:
+    """Reports a loop that conversion left as it is. `value` is what it is over, or its test."""
+    site, sequence = sites[number], sequences.counted(value)
+    if site.kind == "while" and isinstance(value, Tensor) and lowers(value.device):
+        outcomes.stays_python(site, site.obstacle, ends_on_tensor=True)
+    elif site.kind != "while" and sequence is not None and lowers(device_of(sequences.tensors_of(sequence), [])):
+        outcomes.stays_python(site, site.obstacle, sequence.ends_on_tensor)
+    else:
+        outcomes.note(site, None, site.obstacle)
+    return plain(value)
+
+
+class _Loop:
+    def __init__(self, site: Site, body: Body, sequence: Counted, finders: Sequence[slices.Finder]) -> None:
+        self._site, self._body, self._sequence, self._finders = site, body, sequence, finders
+        self._variables, self._device = Variables(site, body, _CPU), _CPU
+        self._done = 0
+
+    @property
+    def _going(self) -> branches.Flag:
+        return True if self._site.going is None else self._variables[self._site.going]  # type: ignore[no-any-return]
+
+    @property
+    def _ends_on_tensor(self) -> bool:
+        is_decided = isinstance(self._going, Tensor) or not self._site.breaks.isdisjoint(branches.set_by_tensors)
+        return is_decided or self._sequence.ends_on_tensor or type(self._sequence.count) is Number
+
+    def run(self) -> None:
+        values = self._variables.every()
+        tensors = [value for value in values.values() if isinstance(value, Tensor)]
+        self._device = device_of([*sequences.tensors_of(self._sequence), *tensors], [self._body])
+        self._variables = Variables(self._site, self._body, self._device)
+        if not lowers(self._device):
+            self.in_python(self._sequence)
+            return
+        programs = _context.switches.programs
+        plans = {} if programs is None or _compat.is_tracing() else _plans.setdefault(programs, {})
+        key = self._site, torch.is_grad_enabled(), *[type(values[name]) for name in self._site.carried]
+        plan = plans.get(key) or self._first_plan()
+        while plan.cause is None:
+            if self._run_apart(plan.apart):
+                return
+            try:
+                return self._roll(plan)
+            except (SetupError, Warning):
+                raise
+            except Exception as error:
+                plan = self._amended(plan, error)
+            if plan.cause is None:
+                plans[key] = plan
+        self._fall_back(plan)
+        plans[key] = plan
+
+    def _first_plan(self) -> Plan:
+        values = [self._variables[name] for name in self._site.carried]
+        # Where tensors have values, a trip is the quickest way to learn a variable's type.
+        is_open = any(value is None or (value is UNBOUND and not _compat.is_tracing()) for value in values)
+        return Plan(apart=int(is_open))
+
+    def _amended(self, plan: Plan, error: Exception) -> Plan:
+        if isinstance(error, Shared):
+            return plan._replace(shared=plan.shared | {error.name})
+        if isinstance(error, HasNoTensors):
+            return plan._replace(cause=str(error), is_quiet=True)
+        writes_row = isinstance(error, StateError) and WRITES_XS.partition("{}")[2] in str(error)
+        if plan.has_slices and self._site.subscripts and (writes_row or isinstance(error, SharesSlice)):
+            return plan._replace(has_slices=False)
+        is_early = plan.apart < (MOST_APART if isinstance(error, (Differs, IndexError)) else 1)
+        if is_early and not isinstance(error, outcomes.NotRolled):
+            return plan._replace(apart=plan.apart + 1)
+        if not self._ends_on_tensor:
+            return plan._replace(cause=outcomes.cause_of(error))
+        if isinstance(error, (HopCompatError, Unrollable)) and not isinstance(error, RuntimeError):
+            raise outcomes.refusal(self._site, outcomes.cause_of(error), ends_on_tensor=True) from error
+        raise error
+
+    # In Python
+
+    def _is_over(self) -> bool:
+        count, going = self._sequence.count, self._going
+        if type(count) in (int, torch.SymInt) and statically_known_true(count <= self._done):
+            return True
+        return not branches.is_traced(going) and not going
+
+    def _run_apart(self, trips: int) -> bool:
+        """Returns whether the loop is over. A last single trip is not worth a trace."""
+        count = self._sequence.count
+        while not self._is_over():
+            if self._done >= trips and not (type(count) is int and count == self._done + 1):
+                return False
+            self._trip_apart()
+            self._done += 1
+        outcomes.note(self._site, None, "It ends too soon to be rolled.")
+        return True
+
+    def _trip_apart(self) -> None:
+        flag, count = self._going, self._sequence.count
+        if type(count) is Number:
+            flag = flag & (count.tensor > self._done)
+        elif isinstance(count, torch.SymInt) and not (self._done == 0 and count.node.expr.is_Symbol):
+            self._require(as_tensor(count, _CPU) > self._done)
+        item = self._sequence.at(self._done)
+        try:
+            self._step(flag, item)
+        except Differs:
+            if not branches.is_traced(flag):
+                raise
+            self._require(flag)
+            self._body(item, None)
+
+    def _require(self, condition: Any) -> None:
+        ensure(
+            condition,
+            f"The loop at {self._site.line} ended before trip {self._done + 1}, which gives its variables their types. "
+            "Start them as tensors of their final types.",
+        )
+
+    def _step(self, flag: branches.Flag, item: object) -> None:
+        if branches.is_traced(flag):
+            variables = Variables(self._site, self._body, flag.device)  # type: ignore[union-attr]
+            branches.choose(self._site, variables, flag, lambda: self._body(item, None), None)  # type: ignore[arg-type]
+        else:
+            self._body(item, None)
+
+    def in_python(self, items: Iterable[Any], after_each: Callable[[], None] = lambda: None) -> None:
+        for item in items if branches.is_traced(self._going) or self._going else ():
+            self._step(self._going, item)
+            after_each()
+            if not branches.is_traced(self._going) and not self._going:
+                break
+
+    def _fall_back(self, plan: Plan) -> None:
+        cause = plan.cause or ""
+
+        def check() -> None:
+            if self._ends_on_tensor and (not plan.is_quiet or branches.is_traced(self._going)):
+                raise outcomes.refusal(self._site, cause, ends_on_tensor=True)
+
+        if plan.is_quiet:
+            outcomes.note(self._site, None, cause)
+        else:
+            outcomes.stays_python(self._site, cause, self._ends_on_tensor)
+        self.in_python(itertools.islice(self._sequence, self._done, None), check)
+
+    # Rolled
+
+    def _roll(self, plan: Plan) -> None:
+        site, count, apart = self._site, self._sequence.count, self._done
+        has_rows = bool(sequences.tensors_of(self._sequence) or site.subscripts)
+        is_open = count is None or type(count) is Number
+        if (is_open or (site.going is not None and not has_rows)) and not self._variables.lists:
+            operator = "while_loop"
+            self._as_while_loop(plan)
+        else:
+            operator = "scan"
+            self._as_scans(plan)
+        outcomes.note(site, operator, f"{apart} of its trips ran apart." if apart else "")
+
+    @contextlib.contextmanager
+    def _emptied(self, plan: Plan) -> Iterator[tuple[Trip, State]]:
+        """While an operator runs, the variables are unbound: a guard must not take their values for constants."""
+        site, variables = self._site, self._variables
+        grown = {growing.name for growing in site.lists}
+        for name, value in variables.every().items():
+            if isinstance(value, Items) and name not in grown and not value.has_runs and type(value) is Items:
+                variables[name] = value.plain()
+        carry, shared = {}, set(plan.shared)
+        for name, value in variables.state(name for name in site.carried if name not in shared).items():
+            try:
+                carry[name] = variables.pack(name, value)
+            except Opaque:
+                shared.add(name)
+        lists = tuple(variables.lists)
+        must_roll = self._ends_on_tensor or isinstance(self._sequence.count, torch.SymInt)
+        with variables.restoring():
+            for name in (*(growing.name for growing in lists), *(name for name in site.assigned if name not in shared)):
+                variables[name] = UNBOUND
+            trip = Trip(site, self._body, self._device, lists, tuple(sorted(shared)), self._done > 0, must_roll)
+            if any(name not in carry and name not in shared for name in site.carried):
+                carry.update(self._first_values(trip, carry))
+            yield trip, carry
+
+    def _first_values(self, trip: Trip, carry: State) -> State:
+        """Zeros for the variables that have no value yet. A scan without steps gives their types."""
+        rows = {"item": self._sequence.rows(Range(self._done, 1, 0), self._device)}
+        empty = scan(_FirstValues(trip), carry, rows)[1]
+        if (session := current_session()) is not None:
+            del session.inner[-1:]  # `explain` would show it as a loop.
+        return {name: packed.map(lambda rows: rows.new_zeros(rows.shape[1:])) for name, packed in empty.items()}
+
+    def _finish(self, final: State, is_last: bool = True) -> None:
+        """A number that nothing reads is not fetched from the device."""
+        site = self._site
+        wanted = site.read_after | {site.going}
+        self._variables.assign({name: value for name, value in final.items() if name in wanted or not is_last})
+
+    def _as_while_loop(self, plan: Plan) -> None:
+        sequence, device, count = self._sequence, self._device, self._sequence.count
+        if sequences.tensors_of(sequence):
+            raise Unrollable("It zips a tensor with a range that ends on a tensor. Index the tensor in its body.")
+        with self._emptied(plan) as (trip, carry):
+            first, second = (self._variables.pack("item", sequence.at(self._done + i)) for i in (0, 1))
+            steps = [b - a for a, b in zip(first.tensors, second.tensors)]
+            left = None if count is None else as_tensor(count - self._done, device)
+            counting = _Counting(trip, steps)
+            final = while_loop(counting.goes_on, counting, (carry, first, left))[0]
+        self._finish(final)
+
+    def _as_scans(self, plan: Plan) -> None:
+        count = self._sequence.count
+        if self._site.going is None or _compat.is_tracing():
+            if (count is None or type(count) is Number) and outcomes.is_only_listing():
+                count = self._done + FIRST_STRETCH
+            elif count is None or type(count) is Number:
+                raise Unrollable(
+                    "It fills a list, and nothing bounds that list's length, as one graph needs. Write it as "
+                    "`for _ in range(limit)` with a `break`."
+                )
+            self._as_scan(plan, sequences.at_least_zero(count - self._done), is_last=True)
+            return
+        length = FIRST_STRETCH
+        while not self._is_over():
+            is_last = count is not None and count - self._done < 2 * length
+            length = count - self._done if is_last else length
+            self._as_scan(plan, length, is_last)
+            self._done, length = self._done + length, 2 * length
+
+    def _as_scan(self, plan: Plan, length: Count, is_last: bool) -> None:
+        site, device = self._site, self._device
+        trips = Range(self._done, 1, length)
+        found = slices.find(site, self._finders, self._sequence, trips) if plan.has_slices else {}
+        rows: dict[Any, Any] = {}
+        positions: Range | Tensor = Range(0, 1, length)
+        if padding := _padding(length):
+            numbers = torch.arange(length + padding, device=device)
+            positions, rows["is_real"] = numbers.clamp(max=length - 1), numbers < length
+        rows["item"] = self._sequence.rows(trips.of(positions), device)
+        rows.update({n: part.rows.rows(positions, device) for n, part in found.items() if not part.subscript.collector})
+        if site.going is not None:
+            rows["may_end"] = None
+        with self._emptied(plan) as (trip, carry):
+            trip.bases = {number: (part.base, part.subscript) for number, part in found.items()}
+            final, outputs = scan(trip, carry, rows)
+        self._finish(final, is_last)
+        targets = {part.subscript.collector: part for part in found.values()}
+        for growing in trip.lists:
+            if growing.name in outputs:
+                run = _flattened(outputs[growing.name], length if padding else None, final)
+                if growing.name in targets:
+                    slices.write(targets[growing.name], run)
+                else:
+                    self._variables.extend(growing, [run], final)
+
+
+def _padding(length: Count) -> int:
+    """How many idle trips make a dynamic length at least 2. Export assumes that of a size, and cannot scan none."""
+    if not isinstance(length, torch.SymInt) or not _compat.is_exporting():
+        return 0
+    return next((extra for extra in range(MOST_APART + 2) if statically_known_true(length + extra >= 2)), 2)
+
+
+def _flattened(output: Output, length: Count | None, final: State) -> Run:
+    """From the items of each trip to all items."""
+
+    def flat(tensor: Tensor) -> Tensor:
+        tensor = tensor if length is None else tensor.narrow(0, 0, length)
+        return tensor.squeeze(1) if statically_known_true(tensor.shape[1] == 1) else tensor.flatten(0, 1)
+
+    run = Run(output.rows.map(flat), None if output.mask is None else flat(output.mask))
+    if (holder := unpack(output.holder, "")) in final and run.mask is None:
+        run.lend(-1, final[holder])
+    return run
+
+
+class _FirstValues:
+    def __init__(self, trip: Trip) -> None:
+        self.trip = trip
+
+    @property
+    def __code__(self) -> Any:
+        return self.trip.__code__
+
+    def __call__(self, carry: State, rows: dict[Any, Any]) -> tuple[State, State]:
+        return self.trip.first_values(carry, rows)
+
+
+class _Counting:
+    """The body and the test of a `while_loop` over ranges."""
+
+    def __init__(self, trip: Trip, steps: list[Tensor]) -> None:
+        self.trip, self.steps = trip, steps
+
+    @property
+    def __code__(self) -> Any:
+        return self.trip.__code__
+
+    def __call__(self, carry: State, item: Packed, left: Tensor | None) -> tuple[State, Packed, Tensor | None]:
+        following = Packed([number + step for number, step in zip(item.tensors, self.steps)], item.form)
+        return self.trip(carry, {"item": item})[0], following, None if left is None else left - 1
+
+    def goes_on(self, carry: State, item: Packed, left: Tensor | None) -> Tensor:
+        going = self.trip.site.going
+        flags = ([] if going is None else [carry[going].tensors[0]]) + ([] if left is None else [left > 0])
+        return flags[0] & flags[-1] if flags else torch.ones((), dtype=torch.bool, device=self.trip.device)

@@ -1,0 +1,170 @@
+"""All that converted code calls. `reach` converts each function when it is first called."""
+
+from __future__ import annotations
+
+import dis
+import functools
+import sys
+import threading
+from collections.abc import Callable
+from types import BuiltinFunctionType, CellType, CodeType, FunctionType, MethodType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from hopcompat._compat.roll import MODULE_CALL, MODULE_CALL_WITH_HOOKS
+from hopcompat._program.guard import footprint
+from hopcompat._roll import items, outcomes, sequences, substitutes
+from hopcompat._roll.branches import branch, negated, truth
+from hopcompat._roll.convert import convert
+from hopcompat._roll.convert.source import NoSource
+from hopcompat._roll.items import Items, Recording, backwards, plain
+from hopcompat._roll.loops import iterate, repeat, unconverted
+from hopcompat._roll.sites import RUNTIME, Site
+from hopcompat._roll.slices import indexed
+
+__all__ = [
+    "Items",
+    "backwards",
+    "branch",
+    "consume",
+    "indexed",
+    "iterate",
+    "negated",
+    "plain",
+    "reach",
+    "repeat",
+    "source",
+    "truth",
+    "unconverted",
+]
+
+_JOINING: dict[int, Callable[..., Tensor | None]] = {
+    id(torch.stack): items.stacked,
+    id(sum): items.summed,
+    **{id(function): items.concatenated for function in (torch.cat, torch.concat, torch.concatenate)},
+}
+_OWN_CELL = CellType(sys.modules[__name__])
+_lock = threading.Lock()
+# By the id of the original code, which is kept alive: the converted code, or why there is none
+_conversions: dict[int, tuple[CodeType, CodeType | NoSource]] = {}
+
+
+def reach(function: Any) -> Any:
+    """What to call in the place of `function`."""
+    kind = type(function)
+    if kind is FunctionType:
+        return _function(function) if _is_users(function) or _hands_on(function) else function
+    if kind is MethodType:
+        inner = function.__func__
+        is_container = getattr(inner, "__name__", "") == "forward" and _holds_users_code(function.__self__)
+        new = _function(inner) if is_container and type(inner) is FunctionType else reach(inner)
+        return function if new is inner else MethodType(new, function.__self__)
+    if kind is BuiltinFunctionType or kind is type:
+        return _builtin(function)
+    if kind is functools.partial:
+        return functools.partial(reach(function.func), *function.args, **function.keywords)
+    call = getattr(kind, "__call__", None)  # noqa: B004
+    if type(call) is FunctionType and _is_users(call):
+        return MethodType(_function(call), function)
+    return MethodType(_function(MODULE_CALL), function) if _holds_users_code(function) else function
+
+
+def source(function: Any) -> Any:
+    """`reach`, for a call whose result only a loop sees."""
+    if (substitute := sequences.source(function)) is not None:
+        return substitute
+    return lambda *arguments, **options: reach(function)(*map(plain, arguments), **options)
+
+
+def consume(function: Any, values: Any, *arguments: Any, **options: Any) -> Any:
+    """`function(values, ...)`, where `values` may be an `Items`."""
+    join = _JOINING.get(id(function))
+    if not isinstance(values, Items) or (join is None and function is not len):
+        return reach(function)(plain(values), *arguments, **options)
+    if join is None:
+        return values.length()
+    if isinstance(values, Recording):
+        values.plain()
+    if not values.has_runs:
+        return function(values.parts, *arguments, **options)
+    result = join(values, *arguments, **options) if options.keys() <= {"dim"} else None
+    return function(values.plain(), *arguments, **options) if result is None else result
+
+
+def converted(function: FunctionType) -> CodeType | NoSource:
+    code = function.__code__
+    if id(code) not in _conversions:
+        with _lock:
+            try:
+                new: CodeType | NoSource = convert(code, function.__globals__, with_loops=_is_users(function))
+                footprint.originals[id(new)] = code
+            except NoSource as error:
+                new = error.with_traceback(None)
+            _conversions.setdefault(id(code), (code, new))
+    return _conversions[id(code)][1]
+
+
+def _function(function: FunctionType) -> FunctionType:
+    old = function.__code__
+    if RUNTIME in old.co_freevars or old.co_flags & _ASYNC:
+        return function
+    code = converted(function)
+    if isinstance(code, NoSource):
+        _report_missing(old, code)
+        return function
+    cells = dict(zip(old.co_freevars, function.__closure__ or ()))
+    closure = tuple([cells.get(name, _OWN_CELL) for name in code.co_freevars])
+    new = FunctionType(code, function.__globals__, function.__name__, function.__defaults__, closure)
+    new.__kwdefaults__ = function.__kwdefaults__
+    return new
+
+
+_ASYNC = 0x80 | 0x200
+
+
+def _report_missing(code: CodeType, error: NoSource) -> None:
+    if "range" in code.co_names and any(step.opname == "FOR_ITER" for step in dis.get_instructions(code)):
+        site = Site("for", f"{code.co_filename}:{code.co_firstlineno}")
+        outcomes.stays_python(
+            site, f"`{code.co_name}` cannot be converted: {error}. Define it in a file or a notebook."
+        )
+
+
+def _builtin(function: Any) -> Any:
+    if function is len:
+        return substitutes.length
+    if not outcomes.current.in_trip:
+        return function
+    if function.__name__ == "item" and isinstance(tensor := getattr(function, "__self__", None), Tensor):
+        return functools.partial(substitutes.item, tensor)
+    return substitutes.IN_A_TRIP.get(id(function), function)
+
+
+@functools.cache
+def _is_users_module(name: str) -> bool:
+    return not footprint.is_machinery(name)
+
+
+def _is_users(function: FunctionType) -> bool:
+    return _is_users_module(str(function.__globals__.get("__name__")))
+
+
+def _hands_on(function: FunctionType) -> bool:
+    """Whether it is torch's or Python's, and calls the user's code. Its calls are converted, but not its loops."""
+    if function is MODULE_CALL or function is MODULE_CALL_WITH_HOOKS:
+        return True
+    inner = vars(function).get("__wrapped__")
+    is_decorator = function.__globals__.get("__name__") in (
+        "contextlib",
+        "torch.utils._contextlib",
+        "torch.amp.autocast_mode",
+    )
+    return is_decorator and inner is not None
+
+
+def _holds_users_code(value: object) -> bool:
+    return isinstance(value, nn.Module) and any(
+        _is_users_module(type(module).__module__) or "forward" in vars(module) for module in value.modules()
+    )

@@ -1,0 +1,71 @@
+"""What conversion found out about each loop and `if`. Guards and the search for side effects pass it by."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+# The name by which converted code knows `runtime.py`
+RUNTIME = "__roll__"
+# Variables whose names start like this hold a bool, or a 0-d tensor while they depend on one.
+FLAG = "__flag"
+
+
+class Growing(NamedTuple):
+    """A local list that a block adds to."""
+
+    name: str
+    at_front: bool = False
+    lookback: int = 0  # how many of its newest items the block reads
+    is_counted: bool = False  # whether the block reads its length
+
+
+class Subscript(NamedTuple):
+    """`x[:, t]`, where `t` follows the loop's index."""
+
+    dim: int  # from the end, after an ellipsis
+    position: int  # of `t` among the indices
+    path: tuple[int, ...]  # to the index, in the loop's target
+    collector: str | None = None  # for an assignment, the list that takes the values
+
+
+@dataclass(eq=False)
+class Site:
+    """A loop or an `if`."""
+
+    kind: str
+    line: str
+    assigned: tuple[str, ...] = ()
+    carried: tuple[str, ...] = ()  # the assigned variables that a later trip, or what follows, may read
+    read_after: frozenset[str] = frozenset()
+    lists: tuple[Growing, ...] = ()
+    going: str | None = None  # the flag that says whether a loop makes another trip
+    breaks: frozenset[str] = frozenset()  # a loop's own flag for `break`, or those that an `if` sets
+    subscripts: tuple[Subscript, ...] = ()
+    raises: tuple[str | None, ...] = (None, None)  # for each side of an `if`, the `raise` that it ends with
+    obstacle: str = ""  # why a loop was not converted
+
+
+@dataclass(eq=False)
+class Notes:
+    """What the traces of an `if`'s sides tell each other and what follows, by the keys of their results."""
+
+    types: dict[Any, Any] = field(default_factory=dict)
+    is_settled: bool = False  # whether a side has returned these types
+    partial: set[Any] = field(default_factory=set)  # additions to a list that may not happen
+    tied: set[Any] = field(default_factory=set)  # results that have another name too
+    tied_outside: dict[int, tuple[Any, Tensor]] = field(default_factory=dict)
+
+
+@dataclass(eq=False)
+class Policy:
+    """Of one use of `roll`."""
+
+    strict: bool = False
+    warned: set[str] = field(default_factory=set)
+
+
+# Converted code names a site by its position here.
+sites: list[Site] = []

@@ -1,0 +1,91 @@
+"""The variables that a block assigns, and the lists that it grows. They live in the cells of its function."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hopcompat._roll.items import Items, Recording, Run, plain
+from hopcompat._roll.packing import BARE_TENSOR, Packed, Unrollable, pack, unpack
+from hopcompat._roll.sites import FLAG, Growing, Site
+
+UNBOUND: Any = object()
+
+
+def shown(name: str) -> str:
+    return "the returned value" if name.startswith("__result") else name
+
+
+class Variables:
+    def __init__(self, site: Site, function: Callable[..., object], device: torch.device) -> None:
+        self._site, self._device = site, device
+        self._cells = dict(zip(function.__code__.co_freevars, function.__closure__ or ()))
+
+    def __getitem__(self, name: str) -> Any:
+        try:
+            return self._cells[name].cell_contents
+        except ValueError:
+            return UNBOUND
+
+    def __setitem__(self, name: str, value: object) -> None:
+        if value is UNBOUND:
+            del self._cells[name].cell_contents
+        else:
+            self._cells[name].cell_contents = value
+
+    def every(self) -> dict[str, Any]:
+        """All that the block's code names."""
+        return {name: self[name] for name in self._cells}
+
+    @property
+    def lists(self) -> list[Growing]:
+        """Those that are stand-ins. The capture finds an addition to any other."""
+        return [growing for growing in self._site.lists if isinstance(self[growing.name], Items)]
+
+    def state(self, names: Iterable[str]) -> dict[str, Any]:
+        """The values of those that have one. A list's value is what the block reads of it."""
+        state = {name: plain(self[name]) for name in names if self[name] is not UNBOUND}
+        for growing in self.lists:
+            items = self[growing.name]
+            if items.is_shared:
+                raise Unrollable(
+                    f"The list `{growing.name}` is read as a whole, or handed to other code, before the loop has "
+                    "filled it. Fill a list of its own, and join the two after the loop."
+                )
+            if growing.lookback or growing.is_counted:
+                newest = items.newest(growing.lookback, growing.at_front)
+                state[growing.name] = newest, items.length() if growing.is_counted else None
+        return state
+
+    def pack(self, name: str, value: Any) -> Packed:
+        if not name.startswith(FLAG):
+            return pack(value, shown(name), self._device)
+        is_traced = isinstance(value, Tensor)
+        flag = value.to(self._device) if is_traced else torch.full((), value, dtype=torch.bool, device=self._device)
+        return Packed([flag], BARE_TENSOR)
+
+    def assign(self, state: Mapping[str, Packed]) -> None:
+        """Take what an operator returned, or what it gives a trip."""
+        for name in filter(state.__contains__, self._site.assigned):
+            self[name] = unpack(state[name], shown(name))
+
+    def extend(self, growing: Growing, runs: Sequence[Run], state: Mapping[str, Packed]) -> None:
+        newest, count = unpack(state[growing.name], growing.name) if growing.name in state else ([], None)
+        self[growing.name].add(runs, growing.at_front, newest, count)
+
+    @contextlib.contextmanager
+    def restoring(self) -> Iterator[None]:
+        before = {name: self[name] for name in (*self._site.assigned, *(growing.name for growing in self._site.lists))}
+        try:
+            yield
+        finally:
+            for name, value in before.items():
+                self[name] = value
+
+    def record(self, lists: Iterable[Growing], state: Mapping[str, Any]) -> None:
+        for growing in lists:
+            self[growing.name] = Recording(growing, *state.get(growing.name, ([], None)))
