@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
@@ -18,7 +18,9 @@ Function = Callable[[list[Tensor], list[Tensor]], tuple[list[Tensor], Tree]]
 # "while" has two, each of which returns the predicate as its first carry: a trip, and the test before the first trip.
 # "branch" runs the function that `index` chooses.
 # "inline" runs its one function once.
-Kind = Literal["scan", "while", "branch", "inline"]
+# "trip" does too. It is a loop's first trip, which takes the first row of any `xs`.
+# "probe" does too, for its result alone: what it writes is dropped.
+Kind = Literal["scan", "while", "branch", "inline", "trip", "probe"]
 
 
 @dataclass
@@ -38,6 +40,9 @@ class Call:
     rebound: int = 0  # how many of the last carries are not the user's own, but assignments
     unroll: int = 1
     template: int = 0  # the trip whose `layers` the function names
+    first_trip: Function | None = None  # what to trace in the loop's place if its first trip changes a type
+    met: frozenset[Hashable] = frozenset()  # the states from which earlier trips changed one
+    cause: str | None = None  # of a "trip": why the loop could not be traced whole
 
     @property
     def repeats(self) -> bool:
@@ -46,6 +51,15 @@ class Call:
     @property
     def index_device(self) -> torch.device:
         return torch.device("cpu") if self.index is None else self.index.device
+
+
+class Apart(NamedTuple):
+    """The result of a "trip". The rest of the loop has not run."""
+
+    result: Tree
+    cause: str  # why the loop could not be traced whole
+    met: frozenset[Hashable]
+    undo: Callable[[], None]
 
 
 class Request(NamedTuple):

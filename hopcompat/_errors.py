@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 import os
 import sys
 import warnings
@@ -11,8 +12,17 @@ from typing import Any, NoReturn
 import torch
 
 
+class FirstTrip(enum.Enum):
+    """How a loop may get past an error that only its first trip causes."""
+
+    TRACED = enum.auto()  # by tracing that trip apart
+    RUN = enum.auto()  # by running it in Python
+
+
 class HopCompatError(ValueError):
     """Base of every error that hopcompat raises."""
+
+    first_trip: FirstTrip | None = None
 
 
 class ArgumentError(HopCompatError):
@@ -48,6 +58,7 @@ class SetupError(HopCompatError):
 
 
 WRITES_XS = "The body writes to `{}`, a slice of the sequence that it scans.\nClone the slice before you write to it."
+GROWS = "Allocate what grows at its full size, as a static cache does, and write into it: `cache[:, position] = value`."
 STEP_LIMIT = "while_loop reached max_steps"
 
 _LIBRARIES = tuple(os.path.dirname(path) + os.sep for path in (__file__, torch.__file__))
@@ -67,18 +78,25 @@ def user_line() -> str:
     return "an unknown line" if frame is None else f"{frame.f_code.co_filename}:{frame.f_lineno}"
 
 
-def located(kind: type[HopCompatError], message: str, line: str | None = None) -> HopCompatError:
-    return kind(f"{message}\n  at {line or user_line()}")
+def located(
+    kind: type[HopCompatError], message: str, line: str | None = None, first_trip: FirstTrip | None = None
+) -> HopCompatError:
+    error = kind(f"{message}\n  at {line or user_line()}")
+    if first_trip is not None:
+        error.first_trip = first_trip
+    return error
 
 
-def fail(kind: type[HopCompatError], message: str, line: str | None = None) -> NoReturn:
+def fail(
+    kind: type[HopCompatError], message: str, line: str | None = None, first_trip: FirstTrip | None = None
+) -> NoReturn:
     if torch.compiler.is_dynamo_compiling():
         # With fullgraph=True this puts our words into torch's error. Otherwise the operator runs again
         # outside Dynamo and raises for real.
         from hopcompat._compat.frames import graph_break
 
         graph_break(f"hopcompat: {message}")
-    raise located(kind, message, line)
+    raise located(kind, message, line, first_trip)
 
 
 def warn_uncompiled(label: str, cause: str) -> None:
@@ -91,7 +109,7 @@ def warn_uncompiled(label: str, cause: str) -> None:
 def describe(value: object) -> str:
     """A value's type as errors show it: `float32[16, 32]`."""
     if not isinstance(value, torch.Tensor):
-        return "None" if value is None else type(value).__name__
+        return "None" if value is None else value.__class__.__name__
     sizes = ", ".join([f"{size}" for size in value.shape])
     device = "" if value.device.type == "cpu" else f" on {value.device}"
     return f"{str(value.dtype)[len('torch.') :]}[{sizes}]{device}"

@@ -7,8 +7,10 @@ from typing import Any
 
 from torch import Tensor
 
+from hopcompat import _trees
 from hopcompat._compat import pytree
 from hopcompat._errors import CarryError, describe, fail
+from hopcompat._trees import leaf_names, leaves_like
 
 # Which leaves are tensors, and the tree around them
 Layout = tuple[list[bool], Any]
@@ -20,7 +22,7 @@ _BARE: Layout = [True], None  # Pytrees take microseconds, which shows on a shor
 def split(tree: Any) -> tuple[list[Tensor], Layout]:
     if isinstance(tree, Tensor):
         return [tree], _BARE
-    leaves, structure = pytree.tree_flatten(tree)
+    leaves, structure = _trees.flatten(tree)
     return [leaf for leaf in leaves if leaf is not None], ([leaf is not None for leaf in leaves], structure)
 
 
@@ -39,36 +41,35 @@ def same_type(a: Any, b: Any) -> bool:
 
 def sketch(tree: Any) -> str:
     """A pytree with each leaf's type in its place."""
-    return repr(pytree.tree_map(describe, tree)).replace("'", "")
+    leaves, structure = _trees.flatten(tree)
+    if any([_is_custom(part) for part in _trees.flatten(tree, _is_custom)[0]]):
+        return ", ".join([f"{name}: {describe(leaf)}" for name, leaf in zip(leaf_names(tree, ""), leaves)])
+    return repr(pytree.tree_unflatten([describe(leaf) for leaf in leaves], structure)).replace("'", "")
 
 
-def leaves_like(structure: Any, tree: Any) -> list[Any] | None:
-    """`tree`'s leaves in the order of `structure`, or None if it has another. A dict's order does not count."""
-    leaves, found = pytree.tree_flatten(tree)
-    if found == structure:
-        return leaves
-    try:
-        leaves = structure.flatten_up_to(tree)
-    except ValueError:
-        return None
-    return leaves if len(leaves) == found.num_leaves and all(map(pytree.tree_is_leaf, leaves)) else None
+def _is_custom(part: object) -> bool:
+    """Whether it is a container that may take nothing but tensors."""
+    return not isinstance(part, (tuple, list, dict)) and type(part) in pytree.SUPPORTED_NODES
 
 
-def leaf_names(tree: Any, root: str) -> list[str]:
-    return [root + pytree.keystr(path).replace("'", '"') for path, _ in pytree.tree_flatten_with_path(tree)[0]]
+def _stacks_with(a: Any, b: Any) -> bool:
+    return same_type(a, b) or (
+        isinstance(a, Tensor) and isinstance(b, Tensor) and (a.shape, a.device) == (b.shape, b.device)
+    )
 
 
-def conform(first: Any, other: Any, labels: tuple[str, str]) -> Any:
+def conform(first: Any, other: Any, labels: tuple[str, str], any_dtype: bool = False) -> Any:
     """`other` in the structure of `first`, whose types it must have. `labels` says where each comes from."""
-    expected, structure = pytree.tree_flatten(first)
+    agree = _stacks_with if any_dtype else same_type
+    expected, structure = _trees.flatten(first)
     leaves = leaves_like(structure, other)
-    if leaves is not None and all([same_type(a, b) for a, b in zip(expected, leaves)]):
+    if leaves is not None and all([agree(a, b) for a, b in zip(expected, leaves)]):
         return pytree.tree_unflatten(leaves, structure)
     if leaves is None:
         rows = [("result", sketch(first), sketch(other))]
     else:
         triples = zip(leaf_names(first, "result"), expected, leaves)
-        rows = [(name, describe(a), describe(b)) for name, a, b in triples if not same_type(a, b)]
+        rows = [(name, describe(a), describe(b)) for name, a, b in triples if not agree(a, b)]
     listing = "".join([f"  `{name}`\n    {labels[0]}: {a}\n    {labels[1]}: {b}\n" for name, a, b in rows])
     fail(
         CarryError,

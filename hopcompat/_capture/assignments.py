@@ -1,25 +1,38 @@
-"""Captures a call again, with more carries, for as long as its body turns out to assign something new."""
+"""Captures a call again, with more carries and results, for as long as its body turns out to assign something new.
+
+What keeps its type is carried. What changes its type can only be a result, which a function that runs once can have.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import dataclasses
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, NoReturn
 
+import torch
 from torch import Tensor
 
-from hopcompat import _compat
-from hopcompat._call import Call
-from hopcompat._capture import rebinding
+from hopcompat import _compat, _trees
+from hopcompat._call import Call, Function, Tree
+from hopcompat._capture import side_effects
 from hopcompat._capture.closure import MISSING, Change, Closure, Slot
-from hopcompat._capture.session import Scope
+from hopcompat._capture.forms import Example, Form
+from hopcompat._capture.session import Scope, current_session
 from hopcompat._capture.trace import Captured, capture
-from hopcompat._errors import StateError, describe, fail
-from hopcompat._results import same_type
+from hopcompat._capture.variables import Role
+from hopcompat._errors import FirstTrip, HopCompatError, StateError, fail
+from hopcompat._ir.records import counter_device
 
 # A context in which symbolic sizes have a meaning
 Tracing = Callable[[], contextlib.AbstractContextManager[object]]
+
+
+class Assigned(NamedTuple):
+    """What a program leaves in one place."""
+
+    form: Form
+    results: tuple[int, ...] | None = None  # the positions of its tensors among the results; None if it is carried
 
 
 class WithAssignments(NamedTuple):
@@ -27,9 +40,10 @@ class WithAssignments(NamedTuple):
     captured: Captured
     places: list[Slot]
     touched: list[Tensor]  # the closed-over tensors that a function looked at, if only for their shape
+    assigned: Sequence[Assigned] = ()  # for each place
 
 
-class _Changed(Exception):
+class _Changed(BaseException):
     def __init__(self, changes: list[Change]) -> None:
         self.changes = changes
 
@@ -37,28 +51,27 @@ class _Changed(Exception):
 def capture_with_assignments(
     call: Call,
     names: dict[int, str] | None = None,
-    example: Callable[[Tensor], Tensor] = lambda tensor: tensor,
+    example: Example = lambda tensor: tensor,
     tracing: Tracing = contextlib.nullcontext,
 ) -> WithAssignments:
-    """With `names` the functions are pieces of Dynamo's graph, whose assignments are among the carries already."""
-    places: list[Slot] = []
+    """With `names` the functions assign nothing: they are pieces of Dynamo's graph, or clear up after themselves."""
+    places = _Places(call, example)
     while True:
-        held = rebinding.held(places)
-        extended = dataclasses.replace(
-            call,
-            functions=[rebinding.carrying(function, places, len(call.carry)) for function in call.functions],
-            carry=[*call.carry, *held],
-            carry_names=[*call.carry_names, *rebinding.names(places)],
-            rebound=call.rebound + len(held),
-        )
+        extended = places.extended()
         closure = Closure(call.functions if names is None else ())
         scope = Scope(closure.names if names is None else names, example)
-        with tracing():
-            outcome = _capture(extended, scope, closure)
+        places.known = closure.names
+        try:
+            with tracing():
+                outcome = _capture(extended, scope, closure)
+        except HopCompatError as error:
+            places.offer_first_trip(error)
+            raise
         if isinstance(outcome, Captured):
-            sources = [variable.source for variable in scope.by_key.values()]
-            return WithAssignments(extended, outcome, places, [t for t in sources if isinstance(t, Tensor)])
-        places += _carriable(outcome, example)
+            touched = [v.source for v in scope.by_key.values() if isinstance(v.source, Tensor)]
+            assigned = [*map(Assigned, places.carried.values()), *places.results]
+            return WithAssignments(extended, outcome, [*places.carried, *places.produced], touched, assigned)
+        places.add(outcome)
 
 
 def _capture(call: Call, scope: Scope, closure: Closure) -> Captured | list[Change]:
@@ -71,60 +84,176 @@ def _capture(call: Call, scope: Scope, closure: Closure) -> Captured | list[Chan
     try:
         return capture(call, scope, review)
     except _Changed as found:
+        closure.restore()
         return found.changes
     except BaseException:
         closure.restore()
         raise
 
 
-def _carriable(changes: list[Change], example: Callable[[Tensor], Tensor]) -> list[Slot]:
-    def can_carry(change: Change) -> bool:
-        before, after = _compat.pytree.tree_map_only(Tensor, example, (change.before, change.after))
-        return change.slot is not None and rebinding.can_carry(before, after)
+class _Places:
+    def __init__(self, call: Call, example: Example) -> None:
+        self._call, self._example = call, example
+        self._device = counter_device([*call.carry, *call.xs, *([] if call.index is None else [call.index])])
+        self._memos: list[Slot] = []
+        self.known: dict[int, str] = {}  # the objects that were there before the trace
+        self.carried: dict[Slot, Form] = {}
+        self.produced: list[Slot] = []
+        self.results: list[Assigned] = []  # for each of `produced`, from the latest trace
 
-    for change in filter(_is_stale_weight, changes):
-        assert change.slot is not None
-        change.before = change.before.detach().to(change.after.device, change.after.dtype)
-        change.slot.set(change.before)
-    with _compat.disable_torch_function():
-        problems = [_problem(change) for change in changes if not can_carry(change)]
-    if problems:
-        fail(StateError, "\n".join(problems))
-    return [change.slot for change in changes if change.slot is not None]
-
-
-def _is_stale_weight(change: Change) -> bool:
-    """The hook-based `spectral_norm` and `weight_norm` recompute `weight` on every call, and `.to()` skips it."""
-    slot = change.slot
-    if slot is None or not isinstance(slot.holder, dict) or not isinstance(change.before, Tensor):
-        return False
-    parameters = slot.holder.get(_compat.MODULE_TABLES[0], ())
-    is_derived = f"{slot.key}_orig" in parameters or f"{slot.key}_v" in parameters
-    return is_derived and isinstance(change.after, Tensor) and not same_type(change.before, change.after)
-
-
-def _problem(change: Change) -> str:
-    def show(value: object) -> str:
-        if value is MISSING:
-            return "not set"
-        if isinstance(value, (list, set)):
-            return f"{len(value)} items"
-        return repr(value) if isinstance(value, (bool, int, float, str)) else describe(value)
-
-    if change.slot is not None and any(isinstance(leaf, Tensor) for leaf in _compat.pytree.tree_leaves(change.after)):
-        if change.before is not MISSING:
-            return rebinding.changed_type(change.name, change.before, change.after)
-        fix = "Give it a tensor of that type before the loop, for example by running the module once."
-    elif change.before is change.after:
-        return (
-            f"The body advances or changes `{change.name}`. A lowered body runs once in Python, not once a trip.\n"
-            "Use torch's random functions and tensors, or make the values first and pass them as `xs`."
+    def extended(self) -> Call:
+        call = self._call
+        if not self.carried and not self.produced:
+            return call
+        held = [tensor for slot, form in self.carried.items() for tensor in self._tensors(form, slot.get())]
+        names = [name for slot, form in self.carried.items() for name in form.names(slot.get(), slot.name)]
+        return dataclasses.replace(
+            call,
+            functions=[self._assigning(function, number == 0) for number, function in enumerate(call.functions)],
+            carry=[*call.carry, *held],
+            carry_names=[*call.carry_names, *names],
+            rebound=call.rebound + len(held),
         )
-    elif change.slot is None:
-        fix = "Return the values from `scan`, which stacks them, or write them into a tensor: `out[i] = value`."
-    else:
-        fix = "Keep it in a tensor (`register_buffer`), or make it a carry."
-    return (
-        f"The body changes `{change.name}`, a Python side effect that cannot be carried.\n"
-        f"  before: {show(change.before)}\n  after:  {show(change.after)}\n{fix}"
-    )
+
+    def _tensors(self, form: Form, value: object) -> list[Tensor]:
+        tensors = form.tensors(value, self._device)
+        assert tensors is not None
+        return tensors
+
+    # In the trace
+
+    def _assigning(self, function: Function, is_first: bool) -> Function:
+        """`function` with what the places hold after its own carries and results. It leaves the places as they were."""
+        count = len(self._call.carry)
+
+        def assigning(carry: list[Tensor], x: list[Tensor]) -> tuple[list[Tensor], Tree]:
+            before = {slot: slot.get() for slot in (*self.carried, *self.produced)}
+            given = iter(carry[count:])
+            for slot, form in self.carried.items():
+                slot.set(form.build(given, slot.name))
+            new, result = function(carry[:count], x)
+            changes = [Change(slot.name, old, slot.get(), slot) for slot, old in before.items()]
+            for slot, old in before.items():
+                slot.set(old)
+            carried, produced = changes[: len(self.carried)], changes[len(self.carried) :]
+            if misfits := [
+                change for change, form in zip(carried, self.carried.values()) if self._outgrows(form, change)
+            ]:
+                raise _Changed(misfits)
+            for change, form in zip(carried, self.carried.values()):
+                new = [*new, *self._tensors(form, change.after)]
+            return new, (result, self._results(produced, is_first)) if produced else result
+
+        return assigning
+
+    def _outgrows(self, form: Form, change: Change) -> bool:
+        joined = form.joined(change.after, self._example)
+        return joined is None or len(joined.changing) != len(form.changing)
+
+    def _results(self, changes: list[Change], is_first: bool) -> list[Tensor]:
+        results: list[Tensor] = []
+        assigned = []
+        for position, change in enumerate(changes):
+            form = Form.of(change.after, self._example, self._is_shared)
+            if not is_first:
+                form = self.results[position].form
+                if self._outgrows(form, change):
+                    fail(StateError, side_effects.disagreement(change), first_trip=FirstTrip.TRACED)
+            tensors = self._tensors(form, change.after)
+            if form.holds_objects or any(map(self._must_stay_itself, tensors)):
+                self._refuse([change], FirstTrip.RUN if side_effects.may_be_created(change) else None)
+            # One tensor in two places stays one. Of several branches, only some may share it.
+            shares = len(self._call.functions) == 1
+            results += [t for i, t in enumerate(tensors) if not shares or not _holds([*results, *tensors[:i]], t)]
+            ends = range(len(results) - len(tensors), len(results))
+            assigned.append(Assigned(form, tuple(_position(results, t) for t in tensors) if shares else tuple(ends)))
+        self.results = [Assigned(dataclasses.replace(form, is_leaf=None), positions) for form, positions in assigned]
+        return results
+
+    def _is_shared(self, value: object) -> bool:
+        """A copy of a container that was there before would not follow later changes to it."""
+        return id(value) in self.known and not isinstance(value, tuple)
+
+    def _must_stay_itself(self, tensor: Tensor) -> bool:
+        """A result is a copy. That will not do for a new parameter, nor for a view of a tensor that lives on."""
+        session = current_session()
+        assert session is not None
+        with session.bookkeeping():
+            owner = session.owner_of(session.lift(tensor))
+        if owner is None or owner.role is not Role.CAPTURED:
+            return owner is None and isinstance(tensor, torch.nn.Parameter)
+        return not _holds(_trees.leaves([slot.get() for slot in self.produced]), owner.source)
+
+    # Between traces
+
+    def add(self, changes: list[Change]) -> None:
+        changes = [change for change in side_effects.outermost(changes) if not self._keeps_memo(change)]
+        side_effects.convert_stale_weights(changes)
+        forms = [self._carried_form(change) for change in changes]
+        others = [change for change, form in zip(changes, forms) if form is None]
+        if lost := [change for change in others if change.slot is None]:
+            self._refuse(lost, None)
+        if others and self._call.repeats:
+            self._refuse(others, FirstTrip.TRACED)
+        for change, form in zip(changes, forms):
+            assert change.slot is not None
+            self.carried.pop(change.slot, None)
+            if form is None:
+                self.produced.append(change.slot)
+            else:
+                self.carried[change.slot] = form
+
+    def _keeps_memo(self, change: Change) -> bool:
+        """What a library has learnt about a type stays learnt. If it changes again, it was no memo."""
+        if change.slot is None:
+            return False
+        for memo in self._memos:
+            if memo.holder is change.slot.holder and memo.key == change.slot.key and not side_effects.is_memo(change):
+                memo.set(MISSING)
+                self._refuse([change], None)
+        if not side_effects.is_memo(change) or len(self._memos) >= side_effects.MOST_MEMOS:
+            return False
+        self._memos.append(change.slot)
+        change.slot.set(change.after)
+        return True
+
+    def _carried_form(self, change: Change) -> Form | None:
+        call = self._call
+        if change.slot is None or change.slot.is_contents:
+            return None
+        start = self.carried.get(change.slot) or Form.of(change.before, self._example)
+        form = start.joined(change.after, self._example)
+        if form is None or form.holds_objects:
+            return None
+        # In a first trip, `if self.step == 0` needs no branch. A flag is most often set once, and then a constant.
+        if call.kind == "trip" and form.kinds - {float}:
+            return None
+        if bool in form.kinds and self._may_settle(change.slot):
+            return None
+        if not _compat.is_tracing() and any(isinstance(leaf, torch.SymInt) for leaf in _trees.leaves(change.before)):
+            raise TypeError("A number that changes in the loop is no size.")
+        return form
+
+    def _may_settle(self, slot: Slot) -> bool:
+        return self._call.first_trip is not None and side_effects.state_of(slot.name, slot.get()) not in self._call.met
+
+    def offer_first_trip(self, error: HopCompatError) -> None:
+        """A number whose value the body needs may change on the first trip only."""
+        slots = [slot for slot, form in self.carried.items() if form.kinds and f"`{slot.name}`" in str(error)]
+        if any(map(self._may_settle, slots)):
+            error.first_trip = FirstTrip.TRACED
+
+    def _refuse(self, changes: list[Change], first_trip: FirstTrip | None) -> NoReturn:
+        if any(side_effects.state_of(change.name, change.before) in self._call.met for change in changes):
+            first_trip = None
+        with _compat.disable_torch_function():
+            message = "\n".join(map(side_effects.problem, changes))
+        fail(StateError, message, first_trip=first_trip)
+
+
+def _holds(items: Sequence[object], item: object) -> bool:
+    return any(other is item for other in items)
+
+
+def _position(items: Sequence[object], item: object) -> int:
+    return next(position for position, other in enumerate(items) if other is item)

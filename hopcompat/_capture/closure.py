@@ -30,7 +30,8 @@ from hopcompat import _compat
 from hopcompat._errors import is_library
 
 MISSING: Any = object()
-_ATOMS = (type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device, torch.Size, range)
+_CONTENTS = ...  # the key of a slot that is all the items of a list, a deque or a set
+ATOMS = (type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device, torch.Size, range)
 _INSTALLED = (sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages())
 _OURS = ("hopcompat._operators", "hopcompat._fx", "hopcompat._context", "hopcompat._program", "hopcompat._roll.sites")
 # Ints in a container of more items than this are data, and not sizes.
@@ -48,7 +49,13 @@ class Slot:
     key: Any = None
     is_buffer: bool = False
 
+    @property
+    def is_contents(self) -> bool:
+        return self.key is _CONTENTS and not isinstance(self.holder, dict)
+
     def get(self) -> Any:
+        if self.is_contents:
+            return list(self.holder)
         # Subclasses and metaclasses give lookups other meanings, so they are passed by.
         if isinstance(self.holder, dict):
             return dict.get(self.holder, self.key, MISSING)
@@ -63,10 +70,13 @@ class Slot:
 
     def set(self, value: Any) -> None:
         by_item = isinstance(self.holder, (dict, list, collections.deque))
-        if value is MISSING:
-            (operator.delitem if by_item else delattr)(self.holder, self.key)
-        else:
+        if self.is_contents:
+            self.holder.clear()
+            (self.holder.update if isinstance(self.holder, set) else self.holder.extend)(value)
+        elif value is not MISSING:
             (operator.setitem if by_item else setattr)(self.holder, self.key, value)
+        elif self.get() is not MISSING:
+            (operator.delitem if by_item else delattr)(self.holder, self.key)
 
 
 @dataclass
@@ -74,7 +84,7 @@ class Change:
     name: str
     before: Any
     after: Any
-    slot: Slot | None = None  # None when no one value was replaced, as when a list grew
+    slot: Slot | None = None  # None for what holds its state out of reach, as an iterator does
 
 
 class Closure:
@@ -99,7 +109,7 @@ class Closure:
         return [change for undo in self._undo for change in undo()]
 
     def _enter(self, value: Any, name: str) -> None:
-        if not isinstance(value, _ATOMS):
+        if not isinstance(value, ATOMS):
             self._queue.append((value, name))
 
     def _visit(self, value: Any, name: str) -> None:
@@ -117,7 +127,7 @@ class Closure:
         elif isinstance(value, dict):
             self._note_numbers(value, name)
             self._mapping(
-                value, lambda key: f"{name}[{repr(key) if isinstance(key, _ATOMS) else '...'}]".replace("'", '"')
+                value, lambda key: f"{name}[{repr(key) if isinstance(key, ATOMS) else '...'}]".replace("'", '"')
             )
         elif isinstance(value, weakref.ref):
             self._enter(value(), name)
@@ -187,7 +197,7 @@ class Closure:
 
     def _note_numbers(self, held: Any, name: str) -> None:
         if type(held) in (list, dict) and len(held) <= _MAX_NUMBERS:
-            keys = range(len(held)) if type(held) is list else [key for key in held if isinstance(key, _ATOMS)]
+            keys = range(len(held)) if type(held) is list else [key for key in held if isinstance(key, ATOMS)]
             self.numbers += [Slot(f"{name}[{key!r}]", held, key) for key in keys if _is_number(held[key])]
 
     def _slot(self, slot: Slot) -> None:
@@ -197,7 +207,7 @@ class Closure:
             self.numbers.append(slot)
 
         def undo() -> Iterator[Change]:
-            if not _same(before, after := slot.get()):
+            if not is_same(before, after := slot.get()):
                 slot.set(before)
                 yield Change(slot.name, before, after, slot)
 
@@ -206,7 +216,7 @@ class Closure:
     def _mapping(self, held: dict[Any, Any], label: Callable[[Any], str], buffers: bool = False) -> None:
         before = dict(dict.items(held))
         for key, value in before.items() if len(before) <= _MAX_ITEMS else ():
-            if not isinstance(value, _ATOMS):
+            if not isinstance(value, ATOMS):
                 self._enter(value, label(key))
             if type(key) is int:
                 self.keys.add(key)
@@ -217,7 +227,7 @@ class Closure:
             changes = [
                 Change(label(key), old, new, Slot(label(key), held, key, buffers))
                 for key in {**before, **dict(dict.items(held))}
-                if not _same(old := before.get(key, MISSING), new := dict.get(held, key, MISSING))
+                if not is_same(old := before.get(key, MISSING), new := dict.get(held, key, MISSING))
             ]
             for change in changes:
                 change.slot.set(change.before)  # type: ignore[union-attr]
@@ -232,13 +242,13 @@ class Closure:
 
         def undo() -> list[Change]:
             after = list(held)
-            if len(after) == len(before) and all(map(_same, before, after)):
+            if len(after) == len(before) and all(map(is_same, before, after)):
                 return []
-            held.clear()
-            (held.update if isinstance(held, set) else held.extend)(before)
+            contents = Slot(name, held, _CONTENTS)
+            contents.set(before)
             if len(after) != len(before) or isinstance(held, set):
-                return [Change(name, before, after)]
-            changed = [(i, f"{name}[{i}]") for i in range(len(before)) if not _same(before[i], after[i])]
+                return [Change(name, before, after, contents)]
+            changed = [(i, f"{name}[{i}]") for i in range(len(before)) if not is_same(before[i], after[i])]
             return [Change(label, before[i], after[i], Slot(label, held, i)) for i, label in changed]
 
         if not isinstance(held, (tuple, frozenset)):
@@ -295,8 +305,9 @@ def _frozen(state: Any) -> Any:
     return _compat.pytree.tree_map_only(np.ndarray, np.ndarray.tobytes, state)
 
 
-def _same(before: Any, after: Any) -> bool:
-    return before is after or (type(before) is type(after) and isinstance(before, _ATOMS) and before == after)
+def is_same(before: Any, after: Any) -> bool:
+    by_value = type(before) is type(after) and issubclass(type(before), (*ATOMS, np.generic, types.MethodType))
+    return before is after or (by_value and bool(before == after))
 
 
 def _names(code: types.CodeType) -> Iterator[str]:

@@ -1,4 +1,4 @@
-"""Assignments such as `self.ema = 0.9 * self.ema + x`. What the place holds travels as extra carries."""
+"""Assignments such as `self.ema = 0.9 * self.ema + x`, in code that Dynamo can trace. They travel as extra carries."""
 
 from __future__ import annotations
 
@@ -11,7 +11,8 @@ from hopcompat._call import Function
 from hopcompat._compat import pytree
 from hopcompat._errors import StateError, fail
 from hopcompat._interop import export_buffers
-from hopcompat._results import join, leaf_names, leaves_like, same_type, sketch, split
+from hopcompat._results import join, same_type, sketch, split
+from hopcompat._trees import leaves_like
 
 
 class Place(Protocol):
@@ -33,11 +34,6 @@ def can_carry(before: Any, after: Any) -> bool:
 
 def held(places: Sequence[Place]) -> list[Tensor]:
     return [tensor for place in places for tensor in split(place.get())[0]]
-
-
-def names(places: Sequence[Place]) -> list[str]:
-    pairs = [zip(leaf_names(place.get(), place.name), pytree.tree_leaves(place.get())) for place in places]
-    return [name for leaves in pairs for name, leaf in leaves if leaf is not None]
 
 
 def assign(places: Sequence[Place], tensors: Sequence[Tensor], exporting: bool = False) -> None:

@@ -17,7 +17,7 @@ from hopcompat._capture.generator import Generator
 from hopcompat._capture.history import History
 from hopcompat._capture.variables import Role, Variable
 from hopcompat._compat.layouts import set_view_bits
-from hopcompat._errors import HopCompatError, StateError, TraceError, located
+from hopcompat._errors import FirstTrip, HopCompatError, StateError, TraceError, located
 from hopcompat._ir.records import Record, Spec
 from hopcompat._ir.tracer import Tracer, current
 
@@ -95,9 +95,9 @@ class Session(Tracer):
             *self._interceptors,
         ]
 
-    def refuse(self, kind: type[HopCompatError], message: str) -> NoReturn:
+    def refuse(self, kind: type[HopCompatError], message: str, first_trip: FirstTrip | None = None) -> NoReturn:
         """Raise, and remember: torch's argument parser, or the body itself, may swallow the error."""
-        error = located(kind, message)
+        error = located(kind, message, first_trip=first_trip)
         self.refusal = self.refusal or error
         raise error
 
@@ -132,6 +132,7 @@ class Session(Tracer):
                 StateError,
                 f"`{name}` belongs to a lazy module that is not initialized yet.\n"
                 "Call the module once on an example input before the loop.",
+                FirstTrip.RUN,
             )
         with self.bookkeeping():
             if tensor.layout != torch.strided or tensor.is_quantized or tensor.is_nested:

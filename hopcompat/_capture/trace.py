@@ -26,7 +26,7 @@ from hopcompat._capture.starts import check_indexed_starts
 from hopcompat._capture.tangents import refuse_tangents
 from hopcompat._capture.variables import Output, Role, Trace, Variable
 from hopcompat._compat.layouts import estimates
-from hopcompat._errors import CarryError, GradientError, StateError, TraceError, describe, fail
+from hopcompat._errors import GROWS, CarryError, FirstTrip, GradientError, StateError, TraceError, describe, fail
 from hopcompat._ir import layouts, tracer
 from hopcompat._ir.records import Spec
 from hopcompat._results import conform, split
@@ -237,7 +237,8 @@ class _Run:
                         StateError,
                         f"The body resizes `{variable.name}`.\n  before: {describe(held.start)}\n"
                         f"  after:  {describe(value)}\n"
-                        "State keeps its shape. Run the module once before the loop, so that it has its final size.",
+                        f"State must settle on one shape. {GROWS}",
+                        first_trip=FirstTrip.RUN,
                     )
         self._values.update(enumerate(results))
         final = {variable: carried.get(variable, held.tensor) for variable, held in session.stand_ins.items()}

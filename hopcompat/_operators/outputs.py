@@ -52,7 +52,7 @@ class Outputs:
     def _checked(self, y: Any) -> list[Tensor]:
         y = tensors_only(y, self._device, "y")
         if self._steps:
-            return split(conform(self._first, y, ("step 0", f"step {self._steps}")))[0]
+            return split(conform(self._first, y, ("step 0", f"step {self._steps}"), any_dtype=True))[0]
         tensors, layout = split(y)
         self._first, self._matches = join(layout, tensors), matcher(y)
         return tensors

@@ -11,10 +11,10 @@ from torch import Tensor
 from hopcompat._call import Tree
 from hopcompat._errors import ArgumentError, fail
 from hopcompat._operators import values
+from hopcompat._operators.carry import Carry
 from hopcompat._operators.routing import device_of, operator
 from hopcompat._operators.steps import Rows, Steps
-from hopcompat._operators.values import Carry
-from hopcompat._operators.while_loop import repeat
+from hopcompat._operators.while_loop import While
 from hopcompat._results import join, split
 
 C = TypeVar("C")
@@ -59,7 +59,7 @@ def scan(
     values.check_count(unroll, "unroll", 1)
     values.check_count(checkpoints, "checkpoints", 1)
     device = device_of((init, xs), [combine_fn])
-    carry = Carry([init], device, "combine_fn", lambda: values.parameter_names(combine_fn, ["init"]))
+    carry = Carry([init], device, "combine_fn", lambda: values.parameter_names(combine_fn, ["init"]), xs)
     sequence = Rows(xs, dim, length, device)
     if not sequence.tensors:
         return carry.initial[0], cast("Y", [])
@@ -115,7 +115,6 @@ def fori_loop(lower: int | Tensor, upper: int | Tensor, body_fn: Callable[[Tenso
         steps = Steps("fori_loop", body_fn, lambda c, i: (body_fn(i.clone(), c), None), carry, sequence, device)
         return steps.over([indices])[0]
     end = values.integer(upper, device, "`upper`").clone()
-    carry = Carry([values.integer(lower, device, "`lower`"), init], device, "body_fn", roots)
-    return repeat(
-        "fori_loop", lambda i, _: i < end, lambda i, c: (i + 1, body_fn(i, c)), carry, device, None, None, body_fn
-    )[1]
+    carry = Carry([values.integer(lower, device, "`lower`"), init], device, "body_fn", roots, keeps_types=True)
+    loop = While("fori_loop", lambda i, _: i < end, lambda i, c: (i + 1, body_fn(i, c)), body_fn, carry, device)
+    return loop.run()[1]

@@ -3,21 +3,23 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
-from hopcompat import _compat, _context
-from hopcompat._call import Call, Request, Tree
-from hopcompat._errors import WRITES_XS, ArgumentError, StateError, describe, fail
+from hopcompat import _compat, _context, _trees
+from hopcompat._call import Apart, Call, Function, Request, Tree
+from hopcompat._errors import WRITES_XS, ArgumentError, FirstTrip, HopCompatError, StateError, describe, fail
 from hopcompat._operators import values
+from hopcompat._operators.carry import Carry
+from hopcompat._operators.first_trips import MOST, NONE_YET, FirstTrips
 from hopcompat._operators.matching import matcher
 from hopcompat._operators.outputs import Outputs
 from hopcompat._operators.routing import lower, lowers
 from hopcompat._operators.second_opinion import Start, explain_write_to_xs
-from hopcompat._operators.values import Carry
-from hopcompat._results import join, leaf_names, split
+from hopcompat._results import conform, join, split
+from hopcompat._trees import leaf_names
 
 
 class Rows:
@@ -74,6 +76,7 @@ class Steps:
     device: torch.device
     unroll: int = 1
     checkpoints: int | None = None
+    first_trips: FirstTrips = NONE_YET
 
     def over(self, rows: list[Tensor]) -> tuple[Tree, Tree]:
         """The final carry, and the stacked outputs."""
@@ -85,8 +88,54 @@ class Steps:
         # Without a step, only a trace can tell the outputs' shapes.
         if not lowers(self.device, self.checkpoints) and (length or self.label == "fori_loop"):
             return self._in_python(rows)
-        final, ys = lower(self._request(rows))
-        return self.carry.pack(final)[0], ys
+        if torch.compiler.is_dynamo_compiling():
+            final, ys = lower(self._request(rows))
+            return self.carry.pack(final)[0], ys
+        return self._lowered(rows)
+
+    def _lowered(self, rows: list[Tensor]) -> tuple[Tree, Tree]:
+        try:
+            final, ys = lower(self._request(rows))
+        except HopCompatError as error:
+            if _is_empty(rows) and error.first_trip is FirstTrip.TRACED and self.first_trips.allow_another:
+                return self._without_steps(rows)
+            if _is_empty(rows) or not self.first_trips.may_run(error):
+                raise
+            _, first = self._first()([tensor.clone() for tensor in self.carry.tensors], [row[0] for row in rows])
+            return self._rest(rows, first, self.first_trips.after_run())
+        if not isinstance(ys, Apart):
+            return self.carry.pack(final)[0], ys
+        with self.first_trips.after(ys) as first_trips:
+            return self._rest(rows, ys.result, first_trips)
+
+    def _first(self) -> Function:
+        """A step whose carry may come back with other types, and so is a result."""
+        function, carry, sequence, device = self.function, self.carry, self.sequence, self.device
+
+        def first(state: list[Tensor], x: list[Tensor]) -> tuple[list[Tensor], Tree]:
+            new, y = _pair(function(carry.pack(state)[0], sequence.pack(x)))
+            return state, (carry.returned((new,)), values.tensors_only(y, device, "y"))
+
+        return first
+
+    def _rest(self, rows: list[Tensor], first: tuple[Tree, Tree], first_trips: FirstTrips) -> tuple[Tree, Tree]:
+        rest = replace(self, carry=self.carry.following(first[0]), first_trips=first_trips)
+        final, ys = rest.over([row[1:] for row in rows])
+        return final, _prepended(first[1], ys)
+
+    def _without_steps(self, rows: list[Tensor]) -> tuple[Tree, Tree]:
+        """A trace of a longer loop tells whether the types settle, and those of the outputs. Nothing runs."""
+        from hopcompat._program.stage import result_types
+
+        function = self.function  # What it changes is looked for in the closure of `longer`.
+
+        def longer() -> Tree:
+            return replace(self, function=function).over([row.new_zeros(MOST + 1, *row.shape[1:]) for row in rows])[1]
+
+        specs, layout = result_types(longer, self.label, self.device)
+        return self.carry.initial[0], join(
+            layout, [like._replace(shape=(0, *like.shape[1:])).zeros() for like in specs]
+        )
 
     def _request(self, rows: list[Tensor]) -> Request:
         function, carry, sequence, device = self.function, self.carry, self.sequence, self.device
@@ -108,9 +157,14 @@ class Steps:
                 carry_names=carry.names(),
                 xs_names=names,
                 unroll=self.unroll,
+                first_trip=None
+                if compiling or _is_empty(rows) or not self.first_trips.allow_another
+                else self._first(),
+                met=self.first_trips.met,
             )
 
-        given = (function, carry.given, tuple(rows), sequence.given, (self.label, self.unroll, self.checkpoints))
+        options = self.label, self.unroll, self.checkpoints, self.first_trips.count
+        given = (function, carry.given, tuple(rows), sequence.given, options)
         return Request(self.users_fn, given, build)
 
     def _in_python(self, rows: list[Tensor]) -> tuple[Tree, Tree]:
@@ -127,7 +181,8 @@ class Steps:
                     is_first = False
                     start.check()
                 if not matches(state, []):
-                    (state,) = carry.conformed((state,))
+                    carry = carry.following((state,))
+                    (state,), matches = carry.initial, matcher(carry.initial[0])
                 outputs.append(y)
         except RuntimeError:
             if torch.is_grad_enabled() and any([row.requires_grad for row in rows]):
@@ -137,6 +192,23 @@ class Steps:
             if _compat.version(row) != versions[position]:
                 fail(StateError, WRITES_XS.format(self.sequence.names()[position]))
         return state, outputs.stacked()
+
+
+def _is_empty(rows: list[Tensor]) -> bool:
+    return isinstance(rows[0].shape[0], int) and rows[0].shape[0] == 0
+
+
+def _prepended(y: Tree, ys: Tree) -> Tree:
+    heads, layout = split(y)
+    conform(
+        y, _trees.map_tensors(lambda stack: stack.new_empty(stack.shape[1:]), ys), ("step 0", "step 1"), any_dtype=True
+    )
+    tails = [tail for tail in _trees.leaves_like(_trees.flatten(y)[1], ys) or () if tail is not None]
+    return join(layout, [_stacked_on(head, tail) for head, tail in zip(heads, tails)])
+
+
+def _stacked_on(head: Tensor, tail: Tensor) -> Tensor:
+    return head.unsqueeze(0) if _is_empty([tail]) else torch.cat([head.unsqueeze(0), tail])
 
 
 def _pair(result: Tree) -> Tree:

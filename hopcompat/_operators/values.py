@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import inspect
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from hopcompat import _trees
 from hopcompat._compat import pytree
 from hopcompat._errors import ArgumentError, CarryError, describe, fail
-from hopcompat._results import leaf_names, leaves_like, same_type, sketch
+from hopcompat._results import same_type, sketch
+from hopcompat._trees import leaf_names, leaves_like
 
 _NUMBERS = (bool, int, float, complex, torch.SymBool, torch.SymInt, torch.SymFloat)
 
@@ -26,25 +29,37 @@ def number_dtype(value: Any) -> torch.dtype:
 
 def scalar(value: Any, device: torch.device, dtype: torch.dtype | None = None) -> Tensor:
     dtype = dtype or number_dtype(value)
+    if type(value) not in _NUMBERS and hasattr(value, "tensor"):  # It stands in for a number in a trace.
+        return value.tensor.to(device, dtype, copy=True)
     if device.type == "xla" and not torch.compiler.is_compiling():
         # As data. `full` would be a constant in the graph, and each new value a new compilation.
         return torch.tensor(value, dtype=dtype).to(device)
     return torch.scalar_tensor(value, dtype=dtype, device=device)
 
 
-def tensors_only(tree: Any, device: torch.device, what: str) -> Any:
-    """`tree` with 0-d tensors for its numbers."""
+def is_number(value: object) -> bool:
+    return isinstance(value, _NUMBERS)
+
+
+def is_rounded(value: object) -> bool:
+    """Whether float32 has too few digits for it."""
+    return type(value) is float and math.isfinite(value) and math.frexp(value)[0] * 2**24 % 1 != 0
+
+
+def tensors_only(tree: Any, device: torch.device, what: str, is_double: bool = False) -> Any:
+    """`tree` with 0-d tensors for its numbers. With `is_double`, no float is rounded."""
     if isinstance(tree, Tensor) or tree is None:
         return tree
-    leaves, structure = pytree.tree_flatten(tree)
+    leaves, structure = _trees.flatten(tree)
     for position, leaf in enumerate(leaves):
         if isinstance(leaf, _NUMBERS):
-            leaves[position] = scalar(leaf, device)
+            leaves[position] = scalar(leaf, device, torch.float64 if is_double and is_rounded(leaf) else None)
         elif leaf is not None and not isinstance(leaf, Tensor):
             fail(
                 ArgumentError,
                 f"`{leaf_names(tree, what)[position]}` is a {describe(leaf)}. Only tensors, numbers and None can pass "
-                "through a loop or a branch.\nClose over it, or register its class as a pytree node.",
+                "through a loop or a branch.\n"
+                "Close over it, make its class a dataclass, or register that as a pytree node.",
             )
     return pytree.tree_unflatten(leaves, structure)
 
@@ -89,6 +104,15 @@ def parameter_names(function: Callable[..., Any], defaults: Sequence[str]) -> li
         return list(defaults)
     named = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
     return named[: len(defaults)] + list(defaults[len(named) :])
+
+
+def like(old: object, new: Any) -> Any:
+    """A Python number that the body returns takes its carry's dtype, if that can hold it."""
+    if not isinstance(new, _NUMBERS) or not isinstance(old, Tensor):
+        return new
+    fits = old.is_complex() or (not isinstance(new, complex) and old.is_floating_point())
+    fits = fits or number_dtype(new) == torch.bool or (number_dtype(new) == torch.int64 and old.dtype != torch.bool)
+    return scalar(new, old.device, old.dtype if fits else None)
 
 
 class Carry:
@@ -137,7 +161,7 @@ class Carry:
                 f"{self._body} changed the structure of the carry `{', '.join(self._roots())}`.\n"
                 f"  before: {before}\n  after:  {after}\nReturn the same containers, with the same keys and lengths.",
             )
-        leaves = [_like(old, new) for old, new in zip(self._leaves, leaves)]
+        leaves = [like(old, new) for old, new in zip(self._leaves, leaves)]
         if not all([same_type(old, new) for old, new in zip(self._leaves, leaves)]):
             triples = zip(self._leaf_names(), self._leaves, leaves)
             fail(CarryError, "\n".join([self._changed(*triple) for triple in triples if not same_type(*triple[1:])]))
@@ -159,12 +183,3 @@ class Carry:
             f"{self._body} changed the carry `{name}`.\n  before: {describe(old)}\n  after:  {describe(new)}\n"
             f"A carry keeps its shape, dtype and device. {fix}"
         )
-
-
-def _like(old: Any, new: Any) -> Any:
-    """A Python number that the body returns takes its carry's dtype, if that can hold it."""
-    if not isinstance(new, _NUMBERS) or not isinstance(old, Tensor):
-        return new
-    fits = old.is_complex() or (not isinstance(new, complex) and old.is_floating_point())
-    fits = fits or number_dtype(new) == torch.bool or (number_dtype(new) == torch.int64 and old.dtype != torch.bool)
-    return scalar(new, old.device, old.dtype if fits else None)

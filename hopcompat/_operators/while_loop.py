@@ -3,22 +3,33 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from typing import cast, overload
 
 import torch
 from torch import Tensor
 from typing_extensions import TypeVarTuple, Unpack
 
-from hopcompat import _context
+from hopcompat import _compat, _context, _trees
 from hopcompat._assertions import ensure
-from hopcompat._call import Call, Request, Tree
-from hopcompat._compat import pytree
-from hopcompat._errors import STEP_LIMIT, ArgumentError, StepLimitError, describe, fail
+from hopcompat._call import Apart, Call, Request, Tree
+from hopcompat._errors import (
+    STEP_LIMIT,
+    ArgumentError,
+    FirstTrip,
+    HopCompatError,
+    StateError,
+    StepLimitError,
+    describe,
+    fail,
+)
 from hopcompat._operators import values
+from hopcompat._operators.branches import cond
+from hopcompat._operators.carry import Carry
+from hopcompat._operators.first_trips import NONE_YET, FirstTrips
 from hopcompat._operators.matching import matcher
 from hopcompat._operators.routing import device_of, lower, lowers, operator
 from hopcompat._operators.second_opinion import Start
-from hopcompat._operators.values import Carry
 
 Carries = TypeVarTuple("Carries")
 
@@ -77,79 +88,177 @@ def while_loop(
         )
     device = device_of(carried_inputs, [cond_fn, body_fn])
     defaults = [f"carried_inputs[{position}]" for position in range(len(carried_inputs))]
-    carry = Carry(carried_inputs, device, "body_fn", lambda: values.parameter_names(body_fn, defaults))
-    return repeat("while_loop", cond_fn, body_fn, carry, device, max_steps, checkpoints)
+    carry = Carry(carried_inputs, device, "body_fn", lambda: values.parameter_names(body_fn, defaults), None, True)
+    return While("while_loop", cond_fn, body_fn, body_fn, carry, device, max_steps, checkpoints).run()
 
 
-def repeat(
-    label: str,
-    cond_fn: Callable[..., object],
-    body_fn: Callable[..., Tree],
-    carry: Carry,
-    device: torch.device,
-    max_steps: int | None,
-    checkpoints: int | None,
-    users_fn: Callable[..., Tree] | None = None,
-) -> tuple[Tree, ...]:
-    """`users_fn` is the function that `body_fn` is made from, if it is not the user's own."""
+@dataclass
+class While:
+    label: str
+    cond_fn: Callable[..., object]
+    body_fn: Callable[..., Tree]
+    users_fn: Callable[..., Tree]  # what `body_fn` is made from
+    carry: Carry
+    device: torch.device
+    max_steps: int | None = None
+    checkpoints: int | None = None
+    first_trips: FirstTrips = NONE_YET
 
-    def test(parts: tuple[Tree, ...]) -> Tensor:
-        return values.predicate(cond_fn(*parts), device, "The result of cond_fn")
+    def run(self) -> tuple[Tree, ...]:
+        if not lowers(self.device, self.checkpoints):
+            return self._in_python()
+        if torch.compiler.is_dynamo_compiling():
+            return self._finished(lower(self._request())[0])
+        try:
+            final, test = lower(self._request())
+        except HopCompatError as error:
+            if not self.first_trips.may_run(error):
+                raise
+            return self._after_run()
+        if not isinstance(test, Apart):
+            return self._finished(final)
+        with self.first_trips.after(test):
+            return self._after_test(test)
 
-    cut = _context.switches.most_trips
-    max_steps = max_steps if cut is None else cut
-    # The loop is rotated: a trip is the body and then the test, so that the test may write state too.
-    # The first carry says whether to go on. With `max_steps`, the next two are the test's answer and the count.
-    extra = 1 if max_steps is None else 3
+    @property
+    def _limit(self) -> int | None:
+        cut = _context.switches.most_trips
+        return self.max_steps if cut is None else cut
 
-    def is_allowed(count: Tensor) -> Tensor:
-        return count < cast(int, max_steps)
+    @property
+    def _extra(self) -> int:
+        """How many carries are ours. The first says whether to go on. With a limit, the test's answer and the count."""
+        return 1 if self._limit is None else 3
 
-    def decide(control: list[Tensor], tensors: list[Tensor], trips: int) -> tuple[list[Tensor], None]:
-        wanted = test(carry.pack(tensors)).reshape(()).to(device)
-        if max_steps is None:
-            return [wanted, *tensors], None
-        count = control[2] + trips
-        return [wanted & is_allowed(count), wanted.clone(), count, *tensors], None
+    def _request(self) -> Request:
+        """The loop is rotated: a trip is the body and then the test, so that the test may write state too."""
+        cond_fn, body_fn, carry, device = self.cond_fn, self.body_fn, self.carry, self.device
+        limit, extra, done = self._limit, self._extra, self.first_trips.count
 
-    def first(state: list[Tensor], _: list[Tensor]) -> tuple[list[Tensor], None]:
-        return decide(state[:extra], state[extra:], 0)
+        def is_allowed(count: Tensor) -> Tensor:
+            return count < cast(int, limit) - done
 
-    def trip(state: list[Tensor], _: list[Tensor]) -> tuple[list[Tensor], None]:
-        return decide(state[:extra], carry.unpack(_as_tuple(body_fn(*carry.pack(state[extra:])), carry)), 1)
+        def test(tensors: list[Tensor]) -> Tensor:
+            return _predicate(cond_fn(*carry.pack(tensors)), device).reshape(()).to(device)
 
-    def request() -> Request:
-        control = [
-            torch.zeros((), dtype=dtype, device=device) for dtype in (torch.bool, torch.bool, torch.int64)[:extra]
-        ]
+        def decide(control: list[Tensor], tensors: list[Tensor], trips: int) -> tuple[list[Tensor], None]:
+            wanted = test(tensors)
+            if limit is None:
+                return [wanted, *tensors], None
+            count = control[2] + trips
+            return [wanted & is_allowed(count), wanted.clone(), count, *tensors], None
+
+        def first(state: list[Tensor], _: list[Tensor]) -> tuple[list[Tensor], None]:
+            return decide(state[:extra], state[extra:], 0)
+
+        def trip(state: list[Tensor], _: list[Tensor]) -> tuple[list[Tensor], None]:
+            return decide(state[:extra], carry.unpack(_as_tuple(body_fn(*carry.pack(state[extra:])), carry)), 1)
+
+        def first_alone(state: list[Tensor], _: list[Tensor]) -> tuple[list[Tensor], Tree]:
+            return state, (test(state[extra:]), state[extra:])
+
+        dtypes = (torch.bool, torch.bool, torch.int64)[:extra]
+        control = [torch.zeros((), dtype=dtype, device=device) for dtype in dtypes]
 
         def build() -> Call:
-            names = ["(predicate)", "(wanted)", "(trips)"][:extra] + carry.names()
             return Call(
-                "while", label, [trip, first], control + carry.tensors, checkpoints=checkpoints, carry_names=names
+                "while",
+                self.label,
+                [trip, first],
+                control + carry.tensors,
+                checkpoints=self.checkpoints,
+                carry_names=["(predicate)", "(wanted)", "(trips)"][:extra] + carry.names(),
+                first_trip=first_alone if self.first_trips.allow_another else None,
+                met=self.first_trips.met,
             )
 
-        given = (label, cond_fn, body_fn, tuple(control), carry.given, is_allowed, checkpoints)
-        return Request(users_fn or body_fn, given, build)
+        given = (self.label, cond_fn, body_fn, tuple(control), carry.given, is_allowed, self.checkpoints, done)
+        return Request(self.users_fn, given, build)
 
-    if lowers(device, checkpoints):
-        final, _ = lower(request())
-        if max_steps is not None and cut is None:
-            ensure(~final[1], _step_limit(max_steps))
-        return carry.pack(final[extra:])
+    def _finished(self, final: list[Tensor]) -> tuple[Tree, ...]:
+        if self.max_steps is not None and _context.switches.most_trips is None:
+            ensure(~final[1], _step_limit(self.max_steps))
+        return self.carry.pack(final[self._extra :])
 
-    start = Start(carry.tensors, request)
-    parts = carry.pack(start.copies)
-    trips, matches = 0, matcher(parts)
-    while test(parts) and trips != cut:
-        if trips == max_steps:
-            fail(StepLimitError, _step_limit(trips))
-        parts, trips = _as_tuple(body_fn(*parts), carry), trips + 1
-        if trips == 1:
-            start.check()
-        if not matches(parts, []):
-            parts = carry.conformed(parts)
-    return parts
+    def _in_python(self) -> tuple[Tree, ...]:
+        cond_fn, body_fn, carry, device = self.cond_fn, self.body_fn, self.carry, self.device
+        cut, start = _context.switches.most_trips, Start(carry.tensors, self._request)
+        parts = carry.pack(start.copies)
+        trips, matches = 0, matcher(parts)
+        while _predicate(cond_fn(*parts), device) and trips != cut:
+            if trips == self.max_steps and cut is None:
+                fail(StepLimitError, _step_limit(trips))
+            parts, trips = _as_tuple(body_fn(*parts), carry), trips + 1
+            if trips == 1:
+                start.check()
+            if not matches(parts, []):
+                carry = carry.following(parts)
+                parts, matches = carry.initial, matcher(carry.initial)
+        return parts
+
+    # A first trip that changes a type
+
+    def _goes_on(self, wanted: Tensor) -> Tensor | bool:
+        if self.first_trips.count != self._limit:
+            return wanted
+        if _context.switches.most_trips is None:
+            ensure(~wanted, _step_limit(self.first_trips.count))
+        return False
+
+    def _after_run(self) -> tuple[Tree, ...]:
+        parts = self.carry.pack([tensor.clone() for tensor in self.carry.tensors])
+        if not self._goes_on(_predicate(self.cond_fn(*parts), self.device)):
+            return parts
+        carry = self.carry.following(_as_tuple(self.body_fn(*parts), self.carry))
+        return replace(self, carry=carry, first_trips=self.first_trips.after_run()).run()
+
+    def _after_test(self, test: Apart) -> tuple[Tree, ...]:
+        """Only the first test has run. Where its answer is not known yet, both outcomes must have one type."""
+        wanted, tensors = self._goes_on(test.result[0]), list(test.result[1])
+        if wanted is False or _compat.runs_for_real():
+            return self._from_first_trip(tensors, test.cause) if wanted else self.carry.pack(tensors)
+        loop, carry, body_fn, cond_fn = replace(self), self.carry, self.body_fn, self.cond_fn
+
+        def taken() -> tuple[Tree, ...]:
+            final = replace(self, body_fn=body_fn, cond_fn=cond_fn)._from_first_trip(tensors, test.cause)
+            loop.carry = Carry(final, self.device, "body_fn", list)
+            return final
+
+        def promoted() -> tuple[Tree, ...]:
+            likes = loop.carry.tensors
+            return carry.pack([t.to(like.dtype).expand(like.shape) for t, like in zip(tensors, likes)])
+
+        try:
+            return cond(wanted, taken, promoted)
+        except StateError as error:
+            if error.first_trip is not FirstTrip.TRACED:
+                raise
+        ensure(cast(Tensor, wanted), f"{self.label} made no trip, but its state needs one. {test.cause}")
+        return self._from_first_trip(tensors, test.cause)
+
+    def _from_first_trip(self, tensors: list[Tensor], cause: str) -> tuple[Tree, ...]:
+        body_fn, carry = self.body_fn, self.carry
+
+        def trip(state: list[Tensor], _: list[Tensor]) -> tuple[list[Tensor], Tree]:
+            return state, carry.returned(_as_tuple(body_fn(*carry.pack(state)), carry))
+
+        def build() -> Call:
+            met = self.first_trips.met
+            return Call("trip", self.label, [trip], tensors, carry_names=carry.names(), met=met, cause=cause)
+
+        try:
+            _, first = lower(Request(self.users_fn, ("trip", body_fn, carry.given[0], tuple(tensors)), build))
+        except HopCompatError as error:
+            if not self.first_trips.may_run(error):
+                raise
+            following = carry.following(trip([tensor.clone() for tensor in tensors], [])[1])
+            return replace(self, carry=following, first_trips=self.first_trips.after_run()).run()
+        with self.first_trips.after(first) as first_trips:
+            return replace(self, carry=carry.following(first.result), first_trips=first_trips).run()
+
+
+def _predicate(answer: object, device: torch.device) -> Tensor:
+    return values.predicate(answer, device, "The result of cond_fn")
 
 
 def _as_tuple(result: Tree, carry: Carry) -> tuple[Tree, ...]:
@@ -157,7 +266,7 @@ def _as_tuple(result: Tree, carry: Carry) -> tuple[Tree, ...]:
         return () if result is None and not carry.initial else (result,)
     if len(carry.initial) == 1 and isinstance(carry.initial[0], (tuple, list)):
         # The one carry is itself a sequence: bare, or wrapped in a tuple?
-        wrapped = len(result) == 1 and pytree.tree_structure(result[0]) == pytree.tree_structure(carry.initial[0])
+        wrapped = len(result) == 1 and _trees.flatten(result[0])[1] == _trees.flatten(carry.initial[0])[1]
         return tuple(result) if wrapped else (result,)
     return tuple(result)
 

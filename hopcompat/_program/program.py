@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from hopcompat._capture.assignments import Assigned
 from hopcompat._capture.closure import Slot
 from hopcompat._capture.variables import Role
 from hopcompat._ir.records import Record, Spec
@@ -55,3 +56,5 @@ class Program:
     index: int | None  # the position of a branch's index among the arguments' tensors
     rows: int | None  # that of a tensor whose length is a scan's
     result: Layout
+    assigned: tuple[Assigned, ...] = ()  # for each of the arguments' places
+    cause: str | None = None  # If it is a loop's first trip, why the loop could not be traced whole.

@@ -2,24 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
-from hopcompat import _context
-from hopcompat._call import Call
+from hopcompat import _compat, _context
+from hopcompat._call import Call, Tree
 from hopcompat._capture.assignments import capture_with_assignments
 from hopcompat._capture.session import Session
 from hopcompat._capture.trace import Captured
 from hopcompat._capture.variables import Output, Role, Trace, Variable
-from hopcompat._errors import user_line
+from hopcompat._errors import FirstTrip, HopCompatError, user_line
 from hopcompat._ir import tracer
-from hopcompat._ir.records import Branch, Loop, Record
+from hopcompat._ir.records import Branch, Loop, Record, Spec
 from hopcompat._program.program import Arguments, Input, Part, Program
 from hopcompat._program.sizes import Sizes
-from hopcompat._results import split
+from hopcompat._results import Layout, split
 from hopcompat._transforms.vjp import Plan, make_plan
 
 
@@ -55,13 +56,37 @@ class Staged(NamedTuple):
 
 
 def stage(call: Call, names: dict[int, str] | None = None, sizes: Sizes | None = None) -> Staged:
-    """Dynamo gives `names` to its graph's tensors, by id. With `sizes` the program is to be kept and compiled."""
+    """Dynamo gives `names` to its graph's tensors, by id. With `sizes` the program is to be kept and compiled.
+
+    If the first trip changes a type, the program is that trip alone.
+    """
+    try:
+        return _stage(call, names, sizes)
+    except HopCompatError as error:
+        if call.first_trip is None or error.first_trip is not FirstTrip.TRACED:
+            raise
+        cause = str(error)
+    return _stage(replace(call, kind="trip", functions=[call.first_trip], first_trip=None, cause=cause), names, sizes)
+
+
+def _stage(call: Call, names: dict[int, str] | None, sizes: Sizes | None) -> Staged:
     known = sizes or Sizes()
-    call, captured, places, touched = capture_with_assignments(call, names, known.example, known.tracing)
+    found = capture_with_assignments(call, names, known.example, known.tracing)
     with known.tracing():
-        cutter = _Cutter(call, captured, is_compiled=sizes is not None)
-        program = cutter.program()
-    return Staged(program, Arguments(cutter.tensors, places), touched, call.xs)
+        cutter = _Cutter(found.call, found.captured, is_compiled=sizes is not None)
+        program = replace(cutter.program(), assigned=tuple(found.assigned), cause=call.cause)
+    return Staged(program, Arguments(cutter.tensors, found.places), found.touched, call.xs)
+
+
+def result_types(function: Callable[[], Tree], label: str, device: torch.device) -> tuple[list[Spec], Layout]:
+    """Those of what `function` returns, from a trace that leaves no mark."""
+    index = torch.zeros((), dtype=torch.int64, device=device)
+    with _context.setting(observers=()), torch.no_grad():
+        found = capture_with_assignments(Call("probe", label, [lambda carry, _: (carry, function())], index=index))
+    result = found.captured.traces[0].result
+    tensors, layout = split(result[0] if any(place.results is not None for place in found.assigned) else result)
+    with _compat.disable_torch_function():
+        return [Spec.of(tensor) for tensor in tensors], layout
 
 
 class _Cutter:
@@ -113,6 +138,8 @@ class _Cutter:
     def _part(self, traces: list[Trace], repeats: bool, reports: bool = True) -> Part | None:
         call, variables = self._call, self._variables
         changed = [variable for variable in variables if any(variable in trace.outputs for trace in traces)]
+        if call.kind == "probe":
+            changed = []
         if repeats and call.kind == "while" and variables[0] not in changed:
             changed.insert(0, variables[0])
         per_trip = [variable for variable in variables if variable.role in (Role.ROW, Role.LAYER)]

@@ -3,16 +3,22 @@
 from __future__ import annotations
 
 import contextlib
+import warnings
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
 
 from hopcompat import _compat, _context
 from hopcompat._assertions import ensure
-from hopcompat._call import Tree
-from hopcompat._capture import generator, rebinding
+from hopcompat._call import Apart, Tree
+from hopcompat._capture import generator
+from hopcompat._capture.closure import Slot
+from hopcompat._capture.forms import Form
 from hopcompat._capture.session import Session
+from hopcompat._capture.side_effects import state_of
 from hopcompat._capture.variables import Role
+from hopcompat._interop import export_buffers
 from hopcompat._ir import tracer
 from hopcompat._program import layer_rows
 from hopcompat._program.program import Arguments, Input, Program
@@ -23,6 +29,27 @@ def write_back(
     program: Program, arguments: Arguments, new: dict[Input, Tensor], returned: list[Tensor]
 ) -> tuple[list[Tensor], Tree]:
     """Returns the user's own carries, and the functions' result."""
+    if program.cause is None:
+        return _write_back(program, arguments, new, returned)
+    before = [(slot, slot.get()) for slot in arguments.places]
+    written = [arguments.tensors[i] for target in new if target.role is Role.CAPTURED for i in target.sources]
+    copies = [] if _compat.is_tracing() else [tensor.detach().clone() for tensor in written]
+
+    def undo() -> None:
+        for slot, value in before:
+            slot.set(value)
+        for tensor, copy in zip(written, copies):
+            tensor.detach().copy_(copy)
+
+    pairs = zip(before, program.assigned)
+    met = frozenset(state_of(slot.name, value) for (slot, value), assigned in pairs if assigned.results is not None)
+    carries, result = _write_back(program, arguments, new, returned)
+    return carries, Apart(result, program.cause, met, undo)
+
+
+def _write_back(
+    program: Program, arguments: Arguments, new: dict[Input, Tensor], returned: list[Tensor]
+) -> tuple[list[Tensor], Tree]:
     tensors = arguments.tensors
     # A failed check leaves the model as it was.
     for target, value in new.items():
@@ -53,11 +80,30 @@ def write_back(
         return tensor.clone() if carry.role is Role.CARRY else tensor
 
     carries = [new[carry] if carry in new else unchanged(carry) for carry in program.carries]
+    result = join(program.result, returned)
     if not arguments.places:
-        return carries, join(program.result, returned)
+        return carries, result
     count = sum(carry.role is Role.CARRY for carry in program.carries)
-    rebinding.assign(arguments.places, carries[count:], _context.loses_assignments())
-    return carries[:count], join(program.result, returned)
+    result, produced = result if program.assigned[-1].results is not None else (result, [])
+    held = iter(carries[count:])
+    for slot, (form, positions) in zip(arguments.places, program.assigned):
+        _assign(slot, form, held if positions is None else (produced[i] for i in positions), positions is None)
+    return carries[:count], result
+
+
+def _assign(slot: Slot, form: Form, tensors: Iterator[Tensor], keeps_type: bool) -> None:
+    value, is_lost = form.build(tensors, slot.name), _context.loses_assignments()
+    if is_lost and slot.is_buffer and keeps_type:
+        export_buffers.assign(slot.get(), value, slot.set)
+        return
+    if is_lost and form.kinds:
+        warnings.warn(
+            f"A loop or branch changes the Python number `{slot.name}`. The exported program starts every call from "
+            "the value that it had, and the model is left without one. `hopcompat.export` checks that this is right, "
+            "and leaves the model as it was.",
+            stacklevel=2,
+        )
+    slot.set(value)
 
 
 def _tracked(tensors: list[Tensor]) -> bool:

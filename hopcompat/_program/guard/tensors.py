@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+import functools
+import itertools
+
 import torch
 from torch import Tensor
 
+from hopcompat._capture.forms import Form
 from hopcompat._capture.variables import Role
 from hopcompat._ir.records import Count
 from hopcompat._program.guard.comparisons import sharing
@@ -31,6 +35,15 @@ class Tensors:
         used = {given for part in program.parts for given, flag in zip(part.inputs, part.used) if flag}
         assigned = {id(tensors[given.sources[0]]) for given in program.inputs if given.role is Role.REBOUND}
         self._overwritten = assigned - {id(tensors[position]) for given in used for position in given.sources}
+
+    @functools.cached_property
+    def counted(self) -> dict[tuple[int, object], tuple[Form, list[Tensor]]]:
+        """By holder and key, the places whose numbers are carried, each with the operands that were made of it."""
+        program, (tensors, places) = self._staged.program, self._staged.arguments
+        operands = (tensors[carry.sources[0]] for carry in program.carries if carry.role is Role.REBOUND)
+        carried = [(slot, form) for slot, (form, results) in zip(places, program.assigned) if results is None]
+        held = [(slot, form, list(itertools.islice(operands, len(form.changing)))) for slot, form in carried]
+        return {(id(slot.holder), slot.key): (form, operands) for slot, form, operands in held if form.kinds}
 
     def require_alike(self, variable: str, tensor: Tensor, name: str) -> None:
         source = self._source

@@ -17,6 +17,7 @@ import numpy as np
 from torch import Tensor, nn
 
 from hopcompat import _compat
+from hopcompat._capture.forms import Form
 from hopcompat._program.guard import comparisons
 from hopcompat._program.guard.comparisons import is_value
 from hopcompat._program.guard.footprint import Footprint, is_machinery, is_standard
@@ -54,6 +55,9 @@ class Walk:
             self._visit(*self._queue.popleft())
 
     def _child(self, code: str, value: object, name: str, holder: object = None, key: object = None) -> None:
+        if (id(holder), key) in self._tensors.counted:
+            self._counted(code, *self._tensors.counted[id(holder), key], name)
+            return
         opened = self._numbers.get((id(holder), key))
         if opened is None:
             self._queue.append((code, value, name))
@@ -67,6 +71,14 @@ class Walk:
         for item, size in numbers.items():
             self._source.require(f"type({item}) is int", f"`{name}`")
             self._source.require_size(item, size, f"`{name}`")
+
+    def _counted(self, code: str, form: Form, operands: list[Tensor], name: str) -> None:
+        """A number that is carried may have any value."""
+        device = next(tensor.device for tensor, leaf in zip(operands, form.changing) if isinstance(leaf, type))
+        tensors = self._source.keep(
+            f"{self._source.constant(form)}.tensors({code}, {self._source.constant(device)})", f"`{name}`"
+        )
+        self._queue.extend((f"{tensors}[{position}]", tensor, name) for position, tensor in enumerate(operands))
 
     def _visit(self, code: str, value: Any, name: str) -> None:
         source, label = self._source, f"`{name}`"
@@ -166,7 +178,7 @@ class Walk:
         if not items and type(value) is not np.ndarray:
             source.require(f"not len({variable})", f"`{name}`")
             return
-        has_symbols = any(holder == id(value) for holder, _ in self._numbers)
+        has_symbols = any(holder == id(value) for holder, _ in (*self._numbers, *self._tensors.counted))
         if all(map(is_value, items)) and (name != _ROOT or len(items) > 8) and not has_symbols:
             source.require_equal(source.keep(f"items({variable})", f"`{name}`"), items, f"`{name}`")
             return

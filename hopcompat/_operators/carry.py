@@ -1,0 +1,167 @@
+"""What goes round a loop, and how its type may change in the first trips."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+
+from hopcompat import _trees
+from hopcompat._call import Tree
+from hopcompat._compat import pytree
+from hopcompat._errors import GROWS, CarryError, FirstTrip, describe, fail
+from hopcompat._operators import values
+from hopcompat._results import same_type, sketch
+from hopcompat._trees import leaf_names, leaves_like
+
+_STRUCTURE = "(structure)"
+
+
+class Carry:
+    """A tuple of pytrees. `roots` gives, when asked, the user's name for each.
+
+    Each of its tensors may change its shape or dtype once. With `keeps_types`, only one that starts as a number may.
+    """
+
+    def __init__(
+        self,
+        parts: Sequence[Tree],
+        device: torch.device,
+        body: str,
+        roots: Callable[[], list[str]],
+        beside: Tree = None,
+        keeps_types: bool = False,
+    ) -> None:
+        """`beside` holds the loop's other tensors."""
+        self._device, self._body, self._roots, self._keeps_types = device, body, roots, keeps_types
+        self._changed: frozenset[str] = frozenset()
+        self.initial = tuple(parts)
+        self._leaves = self._as_given = list(self.initial)
+        self._structure: Any = None  # not needed for bare tensors, unless the body returns something else
+        if not all([isinstance(part, Tensor) for part in self.initial]):
+            self._leaves, self._structure = _trees.flatten(self.initial)
+            self._as_given = self._leaves
+        if not all([leaf is None or isinstance(leaf, Tensor) for leaf in self._leaves]):
+            is_double = _are_doubles([*self._leaves, *_trees.leaves(beside)])
+            self.initial = tuple([values.tensors_only(p, device, name, is_double) for p, name in zip(parts, roots())])
+            self._leaves = _trees.leaves(self.initial)
+        self._numbers = tuple([values.is_rounded(leaf) if values.is_number(leaf) else None for leaf in self._as_given])
+        self.flat = all([isinstance(part, Tensor) for part in self.initial])
+        self.tensors = [leaf for leaf in self._leaves if leaf is not None]
+
+    @property
+    def given(self) -> tuple[object, ...]:
+        """All that a trace depends on."""
+        return None if self.flat else self._structure, tuple(self._leaves)
+
+    def names(self) -> list[str]:
+        if torch.compiler.is_dynamo_compiling():
+            return [f"carry {position}" for position in range(len(self.tensors))]
+        return [name for name, leaf in zip(self._leaf_names(), self._leaves) if leaf is not None]
+
+    def pack(self, tensors: Sequence[Tensor]) -> tuple[Tree, ...]:
+        if self.flat:
+            return tuple(tensors)
+        rest = iter(tensors)
+        return pytree.tree_unflatten([None if leaf is None else next(rest) for leaf in self._leaves], self._structure)
+
+    def conformed(self, parts: tuple[Tree, ...]) -> tuple[Tree, ...]:
+        """`parts`, as the next trip gets them in plain eager mode."""
+        return self.pack(self.unpack(parts))
+
+    def unpack(self, parts: tuple[Tree, ...]) -> list[Tensor]:
+        """The tensors of what a trip returned, which must have this carry's types."""
+        leaves = self._leaves_of(parts)
+        if leaves is None or not all([same_type(old, new) for old, new in zip(self._leaves, leaves)]):
+            self._refuse(parts, None if self._forbidden(parts) else FirstTrip.TRACED)
+        return [leaf for leaf in leaves if leaf is not None]
+
+    def returned(self, parts: tuple[Tree, ...]) -> tuple[Tree, ...]:
+        """What a trip returned, of any types, with tensors for its numbers."""
+        leaves = self._leaves_of(parts)
+        parts = parts if leaves is None else pytree.tree_unflatten(leaves, self._tree())
+        return tuple([values.tensors_only(part, self._device, name) for part, name in zip(parts, self._roots())])
+
+    def following(self, parts: tuple[Tree, ...]) -> Carry:
+        """The carry for the trip after the one that returned `parts`."""
+        leaves = self._leaves_of(parts)
+        if leaves is not None and all([same_type(old, new) for old, new in zip(self._leaves, leaves)]):
+            changes = []
+        elif self._forbidden(parts):
+            self._refuse(parts, None)
+        else:
+            changes = [name for name, old, _, _ in self._changes(parts) if old is not None]
+        following = Carry(self.returned(parts), self._device, self._body, self._roots, None, self._keeps_types)
+        following._changed = self._changed.union(changes)
+        if len(following._numbers) == len(self._numbers):
+            following._numbers = self._numbers
+        return following
+
+    def _tree(self) -> Any:
+        return pytree.tree_structure(self.initial) if self._structure is None else self._structure
+
+    def _leaves_of(self, parts: tuple[Tree, ...]) -> list[Any] | None:
+        leaves = leaves_like(self._tree(), parts)
+        return None if leaves is None else [values.like(old, new) for old, new in zip(self._leaves, leaves)]
+
+    def _leaf_names(self) -> list[str]:
+        return [name for part, root in zip(self.initial, self._roots()) for name in leaf_names(part, root)]
+
+    def _changes(self, parts: tuple[Tree, ...]) -> list[tuple[str, Any, Any, bool | None]]:
+        """Each with its name, the old and the new leaf, and if it started as a number, whether that was rounded."""
+        leaves = self._leaves_of(parts)
+        if leaves is None:
+            # A None that gives way to a tree changes no tensor.
+            tensors = set(self.names())
+            grown = {name for part, root in zip(parts, self._roots()) for name in leaf_names(part, root)}
+            return [(_STRUCTURE, None if tensors <= grown and len(tensors) < len(self._leaves) else self, None, None)]
+        rows = zip(self._leaf_names(), self._leaves, leaves, self._numbers)
+        return [row for row in rows if not same_type(row[1], row[2])]
+
+    def _forbidden(self, parts: tuple[Tree, ...]) -> bool:
+        if torch.compiler.is_dynamo_compiling() or len(parts) != len(self.initial):
+            return True
+        for name, old, new, is_rounded in self._changes(parts):
+            if (old is not None and name in self._changed) or (self._keeps_types and is_rounded is None):
+                return True
+            if isinstance(old, Tensor) and isinstance(new, Tensor):
+                has_moved = old.device != new.device and is_rounded is None
+                if has_moved or (is_rounded and old.dtype != torch.float64 and _are_doubles([new])):
+                    return True
+            elif self._keeps_types:
+                return True
+        return False
+
+    def _refuse(self, parts: tuple[Tree, ...], first_trip: FirstTrip | None) -> NoReturn:
+        if self._leaves_of(parts) is not None:
+            fail(CarryError, "\n".join([self._problem(*row[:3]) for row in self._changes(parts)]), None, first_trip)
+        one = len(self.initial) == 1 == len(parts)
+        before, after = (sketch(tree[0] if one else tree) for tree in (self.initial, parts))
+        fail(
+            CarryError,
+            f"{self._body} changed the structure of the carry `{', '.join(self._roots())}`.\n"
+            f"  before: {before}\n  after:  {after}\nReturn the same containers, with the same keys and lengths.",
+            first_trip=first_trip,
+        )
+
+    def _problem(self, name: str, old: object, new: object) -> str:
+        if not isinstance(old, Tensor) or not isinstance(new, Tensor):
+            fix = "Start it as a tensor, and return a tensor of the same type."
+        elif old.shape != new.shape:
+            fix = GROWS if name in self._changed else "Start it at its full size, and write into it: `out[i] = value`."
+        elif old.dtype != new.dtype:
+            fix = f"Cast it back in the body, `{name}.to({old.dtype})`, or start it as {new.dtype}."
+        else:
+            fix = f"Move it back in the body, `{name}.to('{old.device}')`, or start it on {new.device}."
+        return (
+            f"{self._body} changed the carry `{name}`{' again' if name in self._changed else ''}.\n"
+            f"  before: {describe(old)}\n  after:  {describe(new)}\nA carry keeps its shape, dtype and device. {fix}"
+        )
+
+
+def _are_doubles(leaves: list[object]) -> bool:
+    """Whether there are tensors with fractions, and all of them have 64 bits for those."""
+    dtypes = [t.dtype for t in leaves if isinstance(t, Tensor) and (t.is_floating_point() or t.is_complex())]
+    return len(dtypes) > 0 and all([dtype in (torch.float64, torch.complex128) for dtype in dtypes])

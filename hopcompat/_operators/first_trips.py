@@ -1,0 +1,48 @@
+"""Trips that change the type of a carry or of state. Each runs apart, and the rest of the loop is rolled."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass
+
+from hopcompat import _compat
+from hopcompat._call import Apart
+from hopcompat._errors import FirstTrip, HopCompatError
+
+MOST = 8
+_RAN = "a trip in Python"
+
+
+@dataclass(frozen=True)
+class FirstTrips:
+    """Those of one call so far."""
+
+    count: int = 0
+    met: frozenset[Hashable] = frozenset()  # the states from which a place has changed its type
+
+    @property
+    def allow_another(self) -> bool:
+        return self.count < MOST
+
+    def may_run(self, error: HopCompatError) -> bool:
+        """Whether a trip in plain Python may cure `error`, as it does for a lazy module."""
+        is_wanted = error.first_trip is FirstTrip.RUN and self.allow_another and _RAN not in self.met
+        return is_wanted and not _compat.is_tracing()
+
+    def after_run(self) -> FirstTrips:
+        return FirstTrips(self.count + 1, self.met | {_RAN})
+
+    @contextlib.contextmanager
+    def after(self, trip: Apart) -> Iterator[FirstTrips]:
+        """For the rest of the loop. If that cannot be lowered, the trip is undone."""
+        try:
+            yield FirstTrips(self.count + 1, self.met | trip.met)
+        except BaseException as error:
+            trip.undo()
+            if isinstance(error, HopCompatError) and str(error).partition("\n")[0] == trip.cause.partition("\n")[0]:
+                error.args = (trip.cause,)  # It shows the values that the user knows.
+            raise
+
+
+NONE_YET = FirstTrips()

@@ -1,0 +1,100 @@
+"""Pytrees in which every dataclass is a node, although the user has registered none."""
+
+from __future__ import annotations
+
+import dataclasses
+import enum
+import types
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hopcompat._compat import pytree
+
+# A field that holds only these belongs to the structure.
+_STATIC = (str, bytes, enum.Enum, torch.dtype, torch.device, type, types.FunctionType, torch.nn.Module)
+# A dataclass, the names of the fields that are its children, and the other fields
+_Context = tuple[type, tuple[str, ...], tuple[tuple[str, object], ...]]
+
+
+class _Fields:
+    """Takes a dataclass's place while a tree is flattened. Unflattening gives the dataclass itself."""
+
+    def __init__(self, instance: Any) -> None:
+        names = [field.name for field in dataclasses.fields(instance) if hasattr(instance, field.name)]
+        values = {**{name: getattr(instance, name) for name in names}, **getattr(instance, "__dict__", {})}
+        static = {name: value for name, value in values.items() if _is_static(value)}
+        self.children = {name: _opened(value) for name, value in values.items() if name not in static}
+        self.context: _Context = type(instance), tuple(self.children), tuple(static.items())
+
+
+def _rebuilt(children: Iterable[object], context: _Context) -> object:
+    kind, names, static = context
+    instance: object = object.__new__(kind)  # `__post_init__` has had its turn.
+    for name, value in (*zip(names, children), *static):
+        object.__setattr__(instance, name, value)
+    return instance
+
+
+pytree.register_pytree_node(
+    _Fields,
+    lambda fields: (list(fields.children.values()), fields.context),
+    _rebuilt,
+    flatten_with_keys_fn=lambda fields: (
+        [(pytree.GetAttrKey(name), child) for name, child in fields.children.items()],
+        fields.context,
+    ),
+)
+
+
+def _is_static(value: object) -> bool:
+    leaves = pytree.tree_leaves(value)
+    return len(leaves) > 0 and all([isinstance(leaf, _STATIC) for leaf in leaves])
+
+
+def _is_dataclass(leaf: object) -> bool:
+    if leaf is None or isinstance(leaf, (Tensor, int, float, *_STATIC)):
+        return False
+    return dataclasses.is_dataclass(leaf) and type(leaf) not in pytree.SUPPORTED_NODES
+
+
+def _opened(tree: Any, is_leaf: Callable[[object], bool] | None = None) -> Any:
+    def opens(leaf: object) -> bool:
+        return _is_dataclass(leaf) and not (is_leaf is not None and is_leaf(leaf))
+
+    if not any([opens(leaf) for leaf in pytree.tree_leaves(tree, is_leaf)]):
+        return tree
+    return pytree.tree_map(lambda leaf: _Fields(leaf) if opens(leaf) else leaf, tree, is_leaf=is_leaf)
+
+
+def flatten(tree: Any, is_leaf: Callable[[object], bool] | None = None) -> tuple[list[Any], Any]:
+    leaves, structure = pytree.tree_flatten(tree, is_leaf)
+    if any([_is_dataclass(leaf) for leaf in leaves]):
+        return pytree.tree_flatten(_opened(tree, is_leaf), is_leaf)
+    return leaves, structure
+
+
+def leaves(tree: Any) -> list[Any]:
+    return flatten(tree)[0]
+
+
+def map_tensors(function: Callable[[Tensor], object], tree: Any) -> Any:
+    return pytree.tree_map_only(Tensor, function, _opened(tree))
+
+
+def leaves_like(structure: Any, tree: Any, is_leaf: Callable[[object], bool] | None = None) -> list[Any] | None:
+    """`tree`'s leaves in the order of `structure`, or None if it has another. A dict's order does not count."""
+    found, actual = flatten(tree, is_leaf)
+    if actual == structure:
+        return found
+    try:
+        parts = structure.flatten_up_to(_opened(tree, is_leaf))
+    except ValueError:
+        return None
+    return parts if len(parts) == len(found) and all([pytree.tree_is_leaf(part, is_leaf) for part in parts]) else None
+
+
+def leaf_names(tree: Any, root: str) -> list[str]:
+    return [root + pytree.keystr(path).replace("'", '"') for path, _ in pytree.tree_flatten_with_path(_opened(tree))[0]]
