@@ -41,7 +41,7 @@ class Call:
     unroll: int = 1
     template: int = 0  # the trip whose `layers` the function names
     first_trip: Function | None = None  # what to trace in the loop's place if its first trip changes a type
-    met: frozenset[Hashable] = frozenset()  # the states from which earlier trips changed one
+    met: tuple[Hashable, ...] = ()  # the states from which earlier trips changed one
     cause: str | None = None  # of a "trip": why the loop could not be traced whole
 
     @property
@@ -58,7 +58,7 @@ class Apart(NamedTuple):
 
     result: Tree
     cause: str  # why the loop could not be traced whole
-    met: frozenset[Hashable]
+    met: tuple[Hashable, ...]
     undo: Callable[[], None]
 
 

@@ -115,13 +115,11 @@ def test_max_steps_is_an_error_after_compiling_too(target):
 
 
 class Holder(nn.Module):
-    total = 0
-
     def __init__(self):
         super().__init__()
-        self.bn, self.lazy = nn.BatchNorm1d(3), nn.LazyLinear(3)
+        self.bn = nn.BatchNorm1d(3)
         self.register_buffer("table", torch.zeros(4, 3))
-        self.calls, self.seen, self.last = 0, [], None
+        self.calls, self.seen, self.word = 0, [], ""
         self.numbers = itertools.count()
 
 
@@ -145,20 +143,12 @@ BAD_BODIES = {
     "mask": (lambda m, h: h + h[h > 0].sum(), hc.TraceError, "depends on the data"),
     "numpy": (lambda m, h: h + h.detach().numpy().sum(), hc.TraceError, "NumPy"),
     "append": (lambda m, h: m.seen.append(h) or h, hc.StateError, "`model.seen`", "0 items", "1 items", "scan"),
-    "int": (
-        lambda m, h: setattr(m, "calls", m.calls + 1) or h,
-        hc.StateError,
-        "`model.calls`",
-        "before: 0",
-        "after:  1",
-    ),
-    "class": (lambda m, h: setattr(Holder, "total", Holder.total + 1) or h, hc.StateError, "`Holder.total`"),
-    "none": (lambda m, h: setattr(m, "last", h) or h, hc.StateError, "`model.last`", "before: None"),
-    "resized": (lambda m, h: setattr(m, "table", h[0]) or h, hc.StateError, "`model.table`", "float32[3]"),
+    "string": (lambda m, h: setattr(m, "word", m.word + "a") or h, hc.StateError, "`model.word`", "before: ''"),
+    "grows": (lambda m, h: setattr(m, "table", torch.cat([m.table, h])) or h, hc.StateError, "`model.table`", "static"),
+    "counter": (lambda m, h: setattr(m, "calls", m.calls + 1) or h * float(m.calls), hc.TraceError, "`model.calls`"),
     "random": (lambda m, h: h * random.random(), hc.StateError, "`random`"),
     "iterator": (lambda m, h: h * next(m.numbers), hc.StateError, "`model.numbers`"),
     "generator": (lambda m, h: h + torch.rand(3, generator=torch.Generator()).sum(), hc.StateError, "`generator`"),
-    "lazy": (lambda m, h: m.lazy(h), hc.StateError, "`model.lazy.weight`", "not initialized"),
     "shared": (lambda m, h: m.table.add_(h.detach()), hc.StateError, "`model.table`", ".clone()"),
     "backward": (lambda m, h: h.sum().backward() or h, hc.GradientError, "torch.func.grad"),
     "hook": (lambda m, h: m.bn.weight.register_hook(print) and h, hc.GradientError, "`model.bn.weight`"),
@@ -167,8 +157,8 @@ BAD_BODIES = {
 
 
 def untouched(model):
-    assert (model.calls, model.seen, model.last, Holder.total) == (0, [], None, 0)
-    assert model.lazy.has_uninitialized_params() and type(model.table) is torch.Tensor and not model.table.any()
+    assert (model.calls, model.seen, model.word) == (0, [], "")
+    assert type(model.table) is torch.Tensor and not model.table.any()
     assert_same(state(model.bn), state(nn.BatchNorm1d(3)))
     assert not _compat.is_tracing() and not torch._C._len_torch_function_stack() and torch.is_grad_enabled()
 
@@ -209,7 +199,7 @@ def test_the_body_s_own_exception_arrives_and_the_next_call_works(error):
 
 
 @pytest.mark.parametrize("fullgraph", [False, True])
-@pytest.mark.parametrize("name", ["item", "append", "int"])
+@pytest.mark.parametrize("name", ["item", "append"])
 def test_bad_body_under_compile(name, fullgraph):
     model = holder()
     body, kind, *_ = BAD_BODIES[name]

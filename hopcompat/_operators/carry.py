@@ -36,7 +36,7 @@ class Carry:
     ) -> None:
         """`beside` holds the loop's other tensors."""
         self._device, self._body, self._roots, self._keeps_types = device, body, roots, keeps_types
-        self._changed: frozenset[str] = frozenset()
+        self._changed: tuple[str, ...] = ()
         self.initial = tuple(parts)
         self._leaves = self._as_given = list(self.initial)
         self._structure: Any = None  # not needed for bare tensors, unless the body returns something else
@@ -93,11 +93,11 @@ class Carry:
             self._refuse(parts, None)
         else:
             changes = [name for name, old, _, _ in self._changes(parts) if old is not None]
-        following = Carry(self.returned(parts), self._device, self._body, self._roots, None, self._keeps_types)
-        following._changed = self._changed.union(changes)
-        if len(following._numbers) == len(self._numbers):
-            following._numbers = self._numbers
-        return following
+        other = Carry(self.returned(parts), self._device, self._body, self._roots, None, self._keeps_types)
+        other._changed = (*self._changed, *changes)
+        if len(other._numbers) == len(self._numbers):
+            other._numbers = self._numbers
+        return other
 
     def _tree(self) -> Any:
         return pytree.tree_structure(self.initial) if self._structure is None else self._structure

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Hashable, Iterator
-from dataclasses import dataclass
 
 from hopcompat import _compat
 from hopcompat._call import Apart
@@ -14,12 +13,11 @@ MOST = 8
 _RAN = "a trip in Python"
 
 
-@dataclass(frozen=True)
 class FirstTrips:
-    """Those of one call so far."""
+    """Those of one call so far. `met` holds the states from which a place has changed its type."""
 
-    count: int = 0
-    met: frozenset[Hashable] = frozenset()  # the states from which a place has changed its type
+    def __init__(self, count: int = 0, met: tuple[Hashable, ...] = ()) -> None:
+        self.count, self.met = count, met
 
     @property
     def allow_another(self) -> bool:
@@ -31,18 +29,15 @@ class FirstTrips:
         return is_wanted and not _compat.is_tracing()
 
     def after_run(self) -> FirstTrips:
-        return FirstTrips(self.count + 1, self.met | {_RAN})
+        return FirstTrips(self.count + 1, (*self.met, _RAN))
 
     @contextlib.contextmanager
     def after(self, trip: Apart) -> Iterator[FirstTrips]:
         """For the rest of the loop. If that cannot be lowered, the trip is undone."""
         try:
-            yield FirstTrips(self.count + 1, self.met | trip.met)
+            yield FirstTrips(self.count + 1, self.met + trip.met)
         except BaseException as error:
             trip.undo()
             if isinstance(error, HopCompatError) and str(error).partition("\n")[0] == trip.cause.partition("\n")[0]:
                 error.args = (trip.cause,)  # It shows the values that the user knows.
             raise
-
-
-NONE_YET = FirstTrips()

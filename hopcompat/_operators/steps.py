@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
@@ -13,7 +13,7 @@ from hopcompat._call import Apart, Call, Function, Request, Tree
 from hopcompat._errors import WRITES_XS, ArgumentError, FirstTrip, HopCompatError, StateError, describe, fail
 from hopcompat._operators import values
 from hopcompat._operators.carry import Carry
-from hopcompat._operators.first_trips import MOST, NONE_YET, FirstTrips
+from hopcompat._operators.first_trips import MOST, FirstTrips
 from hopcompat._operators.matching import matcher
 from hopcompat._operators.outputs import Outputs
 from hopcompat._operators.routing import lower, lowers
@@ -76,7 +76,7 @@ class Steps:
     device: torch.device
     unroll: int = 1
     checkpoints: int | None = None
-    first_trips: FirstTrips = NONE_YET
+    first_trips: FirstTrips = field(default_factory=FirstTrips)
 
     def over(self, rows: list[Tensor]) -> tuple[Tree, Tree]:
         """The final carry, and the stacked outputs."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import cast, overload
 
 import torch
@@ -26,7 +26,7 @@ from hopcompat._errors import (
 from hopcompat._operators import values
 from hopcompat._operators.branches import cond
 from hopcompat._operators.carry import Carry
-from hopcompat._operators.first_trips import NONE_YET, FirstTrips
+from hopcompat._operators.first_trips import FirstTrips
 from hopcompat._operators.matching import matcher
 from hopcompat._operators.routing import device_of, lower, lowers, operator
 from hopcompat._operators.second_opinion import Start
@@ -102,7 +102,7 @@ class While:
     device: torch.device
     max_steps: int | None = None
     checkpoints: int | None = None
-    first_trips: FirstTrips = NONE_YET
+    first_trips: FirstTrips = field(default_factory=FirstTrips)
 
     def run(self) -> tuple[Tree, ...]:
         if not lowers(self.device, self.checkpoints):
@@ -217,19 +217,19 @@ class While:
         wanted, tensors = self._goes_on(test.result[0]), list(test.result[1])
         if wanted is False or _compat.runs_for_real():
             return self._from_first_trip(tensors, test.cause) if wanted else self.carry.pack(tensors)
-        loop, carry, body_fn, cond_fn = replace(self), self.carry, self.body_fn, self.cond_fn
+        outcome, carry = replace(self), self.carry
 
-        def taken() -> tuple[Tree, ...]:
-            final = replace(self, body_fn=body_fn, cond_fn=cond_fn)._from_first_trip(tensors, test.cause)
-            loop.carry = Carry(final, self.device, "body_fn", list)
+        def taken(*_: object) -> tuple[Tree, ...]:
+            final = self._from_first_trip(tensors, test.cause)
+            outcome.carry = Carry(final, self.device, "body_fn", list)
             return final
 
-        def promoted() -> tuple[Tree, ...]:
-            likes = loop.carry.tensors
-            return carry.pack([t.to(like.dtype).expand(like.shape) for t, like in zip(tensors, likes)])
+        def promoted(*_: object) -> tuple[Tree, ...]:
+            return carry.pack([t.to(like.dtype).expand(like.shape) for t, like in zip(tensors, outcome.carry.tensors)])
 
         try:
-            return cond(wanted, taken, promoted)
+            # As operands, the functions are searched for what they change.
+            return cond(wanted, taken, promoted, (self.cond_fn, self.body_fn))
         except StateError as error:
             if error.first_trip is not FirstTrip.TRACED:
                 raise

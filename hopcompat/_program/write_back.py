@@ -42,7 +42,7 @@ def write_back(
             tensor.detach().copy_(copy)
 
     pairs = zip(before, program.assigned)
-    met = frozenset(state_of(slot.name, value) for (slot, value), assigned in pairs if assigned.results is not None)
+    met = tuple(state_of(slot.name, value) for (slot, value), assigned in pairs if assigned.results is not None)
     carries, result = _write_back(program, arguments, new, returned)
     return carries, Apart(result, program.cause, met, undo)
 
