@@ -18,7 +18,10 @@ class Failure(NamedTuple):
 
 def ensure(condition: Tensor, message: str, kind: type[Exception] | None = None) -> None:
     """Raise `message` unless `condition` holds: now, or when the graph being traced runs. It costs one host sync."""
-    if torch.compiler.is_dynamo_compiling() or _compat.is_tracing():
+    if not torch.compiler.is_dynamo_compiling() and _compat.in_func_transform():
+        with _compat.func_transforms_off():  # It must hold in every lane.
+            ensure(_compat.func_unwrapped(condition).all(), message, kind)
+    elif torch.compiler.is_dynamo_compiling() or _compat.is_tracing():
         if not _check_in_body(condition, Failure(message, kind)):
             # A failed assertion on a GPU would end the CUDA context.
             _compat.assert_async(condition.cpu() if condition.is_cuda else condition, message)

@@ -28,6 +28,8 @@ class _Switches(threading.local):
         self.after_break = False
         # Those of the `hopcompat.compile`d function that is running
         self.programs: Programs | None = None
+        # Whether the body that is being traced has a `torch.func` transform or a forward-mode level around it
+        self.transformed = False
         # Every loop stops after this many trips. `check` finds where a difference begins this way.
         self.most_trips: int | None = None
         # `hopcompat.export` turns assignments to buffers into writes itself, once nothing can read the old value.
@@ -57,6 +59,13 @@ def lowered() -> contextlib.AbstractContextManager[None]:
     It shows what `torch.compile`, export and XLA will run, without a compiler.
     """
     return contextlib.nullcontext() if torch.compiler.is_dynamo_compiling() else setting(lowered=True)
+
+
+@contextlib.contextmanager
+def beneath_transforms() -> Iterator[None]:
+    """A body is traced as if for one lane and one value. The transforms then act on its records."""
+    with setting(transformed=switches.transformed or _compat.is_transformed()), _compat.func_transforms_off():
+        yield
 
 
 def observing(observer: Callable[[Any], None]) -> contextlib.AbstractContextManager[None]:

@@ -243,11 +243,6 @@ def test_a_layer_that_comes_to_differ_after_compiling():
         function(ones(4, 3))
 
 
-def test_a_transform_around_a_lowered_loop():
-    with hc.lowered(), refused(hc.TraceError, "torch.func"):
-        torch.func.grad(lambda x: hc.map(torch.sin, x).sum())(ones(3))
-
-
 def test_what_is_missing_is_named_with_the_command(monkeypatch):
     monkeypatch.setenv("CXX", "no-such-compiler")
     with refused(hc.SetupError, "no-such-compiler", "apt install g++"):

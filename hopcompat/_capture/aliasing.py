@@ -81,6 +81,7 @@ def sources(variable: Variable) -> Iterator[Tensor]:
 
 
 def _overlap(a: Tensor, b: Tensor) -> bool:
+    a, b = _compat.func_unwrapped(a), _compat.func_unwrapped(b)
     (a_start, a_end), (b_start, b_end) = _bytes(a), _bytes(b)
     if statically_known_true(a_end <= b_start) or statically_known_true(b_end <= a_start):
         return False

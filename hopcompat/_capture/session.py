@@ -15,9 +15,10 @@ from hopcompat import _compat
 from hopcompat._assertions import Failure
 from hopcompat._capture.generator import Generator
 from hopcompat._capture.history import History
+from hopcompat._capture.marking import Marks
 from hopcompat._capture.variables import Role, Variable
 from hopcompat._compat.layouts import set_view_bits
-from hopcompat._errors import FirstTrip, HopCompatError, StateError, TraceError, located
+from hopcompat._errors import FirstTrip, HopCompatError, StateError, located
 from hopcompat._ir.records import Record, Spec
 from hopcompat._ir.tracer import Tracer, current
 
@@ -34,8 +35,9 @@ class Scope:
     def captured(self, tensor: Tensor) -> Variable:
         if id(tensor) not in self.by_key:
             name, like = self.names.get(id(tensor), "a closed-over tensor"), self.example(tensor)
+            tracked = _compat.tracked_layer(tensor)
             self.by_key[id(tensor)] = Variable(
-                Role.CAPTURED, name, Spec.of(like), tensor, like.stride(), tensor.requires_grad, tensor.is_leaf
+                Role.CAPTURED, name, Spec.of(like), tensor, like.stride(), tracked.requires_grad, tracked.is_leaf
             ).viewed_as(like)
         return self.by_key[id(tensor)]
 
@@ -73,6 +75,7 @@ class Session(Tracer):
         self.stand_ins: dict[Variable, StandIn] = {}
         self.writes: dict[int, list[tuple[str, str]]] = {}  # by storage
         self.history = History()
+        self.marks = Marks(self, self.recorder.graph)
         self.generator = Generator(self)
         self.draws = False
         self.inner: list[Any] = []  # a `Lowering` for each loop and branch in the body
@@ -121,12 +124,6 @@ class Session(Tracer):
         if (variable := self.scope.by_key.get(id(tensor))) in self.stand_ins:
             return self.stand_ins[variable].tensor
         name = self.scope.names.get(id(tensor), "a tensor")
-        if _compat.is_func_wrapper(tensor):
-            self.refuse(
-                TraceError,
-                f"`{name}` comes from a `torch.func` transform around the loop or branch, which cannot be lowered.\n"
-                "Put the transform inside the body, or run in plain eager mode.",
-            )
         if torch.nn.parameter.is_lazy(tensor):
             self.refuse(
                 StateError,

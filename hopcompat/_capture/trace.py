@@ -14,7 +14,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from hopcompat import _compat
 from hopcompat._call import Call, Function, Tree
-from hopcompat._capture import aliasing, collectives, xla
+from hopcompat._capture import aliasing, collectives, custom, marking, xla
 from hopcompat._capture.calls import Calls
 from hopcompat._capture.dispatch import Operators
 from hopcompat._capture.escapes import refuse_unused_token
@@ -26,6 +26,7 @@ from hopcompat._capture.starts import check_indexed_starts
 from hopcompat._capture.tangents import refuse_tangents
 from hopcompat._capture.variables import Output, Role, Trace, Variable
 from hopcompat._compat.layouts import estimates
+from hopcompat._context import switches
 from hopcompat._errors import GROWS, CarryError, FirstTrip, GradientError, StateError, TraceError, describe, fail
 from hopcompat._ir import layouts, tracer
 from hopcompat._ir.records import Spec
@@ -42,18 +43,17 @@ class Captured:
 
 def capture(call: Call, scope: Scope, after_each: Callable[[], object]) -> Captured:
     """`after_each` runs after each function."""
-    if _compat.in_func_transform() or torch.jit.is_tracing():
+    if torch.jit.is_tracing():
         fail(
             TraceError,
-            f"A lowered `{call.label}` cannot run under a `torch.func` transform or `torch.jit.trace`.\n"
-            "Put the transform inside the body, use `backward()` or `torch.export`, or run in plain eager mode.",
+            f"A lowered `{call.label}` cannot run under `torch.jit.trace`.\nUse `torch.export`, or plain eager mode.",
         )
     with contextlib.ExitStack() as sessions:
         return _capture(call, scope, after_each, sessions)
 
 
 def _capture(call: Call, scope: Scope, after_each: Callable[[], object], sessions: contextlib.ExitStack) -> Captured:
-    scope.keyed_random = tracer.current() is not None
+    scope.keyed_random = tracer.current() is not None or switches.transformed
     carries, rows = _declare(call, scope)
     repeats, is_while = call.repeats and torch.is_grad_enabled(), call.kind == "while"
 
@@ -98,7 +98,6 @@ def _capture(call: Call, scope: Scope, after_each: Callable[[], object], session
         enclosing.history.inner_may_copy |= any(run.session.history.may_hang_on_layout() for run in runs)
     elif _compat.is_compiling():
         _refuse_negative_views((v.name, tensor) for v in variables if v in read for tensor in _tensors(v))
-    refuse_tangents((v.name, tensor) for v in variables if v in read or v in carries for tensor in _tensors(v))
     for run in runs if differentiable else ():
         run.differentiate()
     variables = list(dict.fromkeys([*variables, *(v for trace in traces for v in trace.inputs)]))
@@ -162,18 +161,20 @@ def _declare(call: Call, scope: Scope) -> tuple[list[Variable], list[Variable]]:
         role = Role.CARRY if position < len(call.carry) - call.rebound else Role.REBOUND
         like = scope.example(tensor)
         strides = _strides_of_clone(like) if role is Role.CARRY else like.stride()
-        carry = Variable(role, name, Spec.of(like), tensor, strides, grad and tensor.requires_grad)
+        carry = Variable(role, name, Spec.of(like), tensor, strides, grad and _compat.requires_grad(tensor))
         carries.append(carry if role is Role.CARRY else carry.viewed_as(like))
     for tensor, name in zip(call.xs, call.xs_names, strict=True):
         like = scope.example(tensor)
         spec = Spec(tuple(like.shape[1:]), tensor.dtype, tensor.device)
         rows.append(
-            Variable(Role.ROW, name, spec, tensor, like.stride()[1:], grad and tensor.requires_grad).viewed_as(like)
+            Variable(Role.ROW, name, spec, tensor, like.stride()[1:], grad and _compat.requires_grad(tensor)).viewed_as(
+                like
+            )
         )
     for column in call.layers:
         variable = scope.captured(column[call.template])
         variable.role, variable.source = Role.LAYER, list(column)
-        variable.requires_grad = any(tensor.requires_grad for tensor in column)
+        variable.requires_grad = any(map(_compat.requires_grad, column))
         variable.is_offset = any(estimates([scope.example(tensor).storage_offset()]) != [0] for tensor in column)
     return carries, rows
 
@@ -190,7 +191,14 @@ def _strides_of_clone(tensor: Tensor) -> tuple[Any, ...] | None:
 
 
 def _interceptors(session: Session) -> list[Any]:
-    return [*xla.interceptors(session), Operators(session), Indexing(), Calls(session), Numbers()]
+    return [
+        *xla.interceptors(session),
+        *marking.interceptors(session),
+        Operators(session),
+        Indexing(),
+        Calls(session),
+        Numbers(),
+    ]
 
 
 class _Run:
@@ -251,8 +259,10 @@ class _Run:
             for other in final
             if other is not carry and _compat.storage_of(final[carry]) == _compat.storage_of(final[other])
         ]
+        session.marks.note_outputs(self._values.values())
         self.trace = Trace(
             graph=session.recorder.graph,
+            notes=session.marks.notes,
             outputs={output: session.node(value) for output, value in self._values.items()},
             inputs={variable: held.node for variable, held in session.stand_ins.items()},
             differentiable={output for output, value in self._values.items() if value.requires_grad},
@@ -291,17 +301,26 @@ class _Run:
         values = [self._values[output] for output in outputs]
         with session.active(), redirected(), _compat.disable_autocast():
             self._refuse_leaks(values)
-            seeds = [Variable(Role.CARRY, "cotangent", Spec.of(value)) for value in values]
-            cotangents = [session.stand_in(seed) for seed in seeds]
-            trace.cotangents = {output: session.stand_ins.pop(seed).node for output, seed in zip(outputs, seeds)}
-            try:
-                found = torch.autograd.grad(values, list(leaves.values()), cotangents, allow_unused=True)
-            except (RuntimeError, ValueError) as error:
-                trace.failure = error.with_traceback(None)
-                return
-            trace.gradients = {v: session.node(g) for v, g in zip(leaves, found) if g is not None}
-            collectives.tie_gradients(session, trace)
+            if not switches.transformed:  # A transform takes every derivative from the marks.
+                with session.marks.paused():
+                    self._backward(dict(zip(outputs, values)), leaves)
+            custom.trace_backwards(session)
         trace.inputs.update({variable: held.node for variable, held in session.stand_ins.items()})
+
+    def _backward(self, values: dict[Output, Tensor], leaves: dict[Variable, Tensor]) -> None:
+        session, trace = self.session, self.trace
+        seeds = [Variable(Role.CARRY, "cotangent", Spec.of(value)) for value in values.values()]
+        cotangents = [session.stand_in(seed) for seed in seeds]
+        trace.cotangents = {output: session.stand_ins.pop(seed).node for output, seed in zip(values, seeds)}
+        try:
+            found = torch.autograd.grad(
+                [*values.values()], [*leaves.values()], cotangents, retain_graph=True, allow_unused=True
+            )
+        except (RuntimeError, ValueError) as error:
+            trace.failure = error.with_traceback(None)
+            return
+        trace.gradients = {v: session.node(g) for v, g in zip(leaves, found) if g is not None}
+        collectives.tie_gradients(session, trace)
 
     def _refuse_leaks(self, values: list[Tensor]) -> None:
         """A gradient that runs to one of the user's tensors, and not to its stand-in, would be lost."""

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import enum
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
 from torch.fx import Graph, Node
 
 from hopcompat._compat.layouts import estimates
+from hopcompat._ir.notes import Notes
 from hopcompat._ir.passes import extract, reads
 from hopcompat._ir.records import Spec
 from hopcompat._ir.records import inputs as inputs_of
@@ -58,6 +61,7 @@ class Trace:
     """One function, forward and then backward in one graph."""
 
     graph: Graph
+    notes: Notes
     inputs: dict[Variable, Node]
     outputs: dict[Output, Node]  # of the variables, only those that change
     differentiable: set[Output]
@@ -76,7 +80,12 @@ class Trace:
         results = [*map(self._output, outputs), *gradients.values()]
         placeholders = inputs_of(self.graph)
         read = {placeholders[i] for i in reads(self.graph, results)}
+        read |= self.notes.inputs_read(list(self.inputs.values()), results[: len(outputs)])
         return {variable for variable, node in self.inputs.items() if node in read} | set(gradients)
+
+    def marked(self, inputs: list[Variable], outputs: list[Output]) -> Callable[[], Graph]:
+        """`forward`, with what a transform needs to know. It is made when asked for, and holds no variable."""
+        return partial(self.notes.marked, [*map(self._input, inputs)], [*map(self._output, outputs)])
 
     def forward(self, inputs: list[Variable], outputs: list[Output]) -> Graph:
         arguments = [self._input(variable) for variable in inputs]

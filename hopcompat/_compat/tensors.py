@@ -24,7 +24,25 @@ def note_versions(tensors: list[Tensor], versions: list[int]) -> None:
 
 def storage_of(tensor: Tensor) -> int:
     """A number that two live tensors share exactly when they are views of the same memory."""
-    return tensor.untyped_storage()._cdata if tensor.layout == torch.strided else id(tensor)
+    try:
+        return tensor.untyped_storage()._cdata if tensor.layout == torch.strided else id(tensor)
+    except NotImplementedError:
+        if not is_func_wrapper(tensor):
+            raise
+    return storage_of(func_unwrapped(tensor))
+
+
+def tracked_layer(tensor: Tensor) -> Tensor:
+    """`tensor`, or what `torch.func` wrapped in it if only that requires grad."""
+    layer = tensor
+    while not layer.requires_grad and is_func_wrapper(layer):
+        layer = torch._C._functorch.get_unwrapped(layer)
+    return layer if layer.requires_grad else tensor
+
+
+def requires_grad(tensor: Tensor) -> bool:
+    """For autograd, or for any `torch.func` transform around."""
+    return tracked_layer(tensor).requires_grad
 
 
 def is_fake(tensor: Tensor) -> bool:

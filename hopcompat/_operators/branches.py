@@ -13,7 +13,7 @@ from hopcompat._backends.copies import unfoldable
 from hopcompat._call import Call, Function, Request
 from hopcompat._errors import ArgumentError, describe, fail
 from hopcompat._operators import values
-from hopcompat._operators.routing import device_of, lower, lowers, operator
+from hopcompat._operators.routing import device_of, differs_by_lane, lower, lowers, operator
 
 R = TypeVar("R")
 
@@ -32,7 +32,7 @@ def cond(
     if _is_constant(pred):
         return _take(true_fn if pred else false_fn, operands, device)
     pred = values.predicate(pred, device, "`pred`")
-    if not lowers(device):
+    if not lowers(device) and not differs_by_lane(pred):
         return _take(true_fn if pred else false_fn, operands, device)
     return _lower("cond", (~_kept(pred)).reshape(()).to(torch.int64), [true_fn, false_fn], operands, device)
 
@@ -51,7 +51,7 @@ def switch(index: int | Tensor, branches: Sequence[Callable[..., R]], operands: 
     device = _check(index, {f"branches[{i}]": branch for i, branch in enumerate(branches)}, operands)
     if not _is_constant(index):
         index = values.integer(index, index.device if isinstance(index, Tensor) else device, "`index`")
-        if lowers(device):
+        if lowers(device) or differs_by_lane(index):
             return _lower("switch", _kept(index).clamp(0, len(branches) - 1), branches, operands, device)
     return _take(branches[min(max(int(index), 0), len(branches) - 1)], operands, device)
 

@@ -12,6 +12,7 @@ from hopcompat._call import Tree
 from hopcompat._errors import ArgumentError, fail
 from hopcompat._operators import values
 from hopcompat._operators.carry import Carry
+from hopcompat._operators.first_trips import FirstTrips
 from hopcompat._operators.routing import device_of, operator
 from hopcompat._operators.steps import Rows, Steps
 from hopcompat._operators.while_loop import While
@@ -64,7 +65,9 @@ def scan(
     if not sequence.tensors:
         return carry.initial[0], cast("Y", [])
     rows = [tensor.flip(0) for tensor in sequence.tensors] if reverse else sequence.tensors
-    final, ys = Steps("scan", combine_fn, combine_fn, carry, sequence, device, unroll, checkpoints).over(rows)
+    final, ys = Steps("scan", combine_fn, combine_fn, carry, sequence, device, FirstTrips(), unroll, checkpoints).over(
+        rows
+    )
 
     def lay_out(y: Tensor) -> Tensor:
         y = y.flip(0) if reverse else y
@@ -87,7 +90,9 @@ def map(f: Callable[..., Y], xs: Tree, *args: object) -> Y:
         fail(ArgumentError, "`xs` holds no tensor to map over. Use `fori_loop` for a plain count.")
     carry = Carry([None], device, "f", lambda: ["carry"])
     arguments = list(args)  # In a list, an int that varies can give way to a symbol.
-    return Steps("map", f, lambda _, x: (None, f(x, *arguments)), carry, sequence, device).over(sequence.tensors)[1]
+    return Steps("map", f, lambda _, x: (None, f(x, *arguments)), carry, sequence, device, FirstTrips()).over(
+        sequence.tensors
+    )[1]
 
 
 @operator
@@ -112,9 +117,13 @@ def fori_loop(lower: int | Tensor, upper: int | Tensor, body_fn: Callable[[Tenso
         indices = torch.arange(cast("int", lower), larger(lower, upper), device=device)
         carry = Carry([init], device, "body_fn", lambda: roots()[1:])
         sequence = Rows(indices, 0, None, device)
-        steps = Steps("fori_loop", body_fn, lambda c, i: (body_fn(i.clone(), c), None), carry, sequence, device)
+        steps = Steps(
+            "fori_loop", body_fn, lambda c, i: (body_fn(i.clone(), c), None), carry, sequence, device, FirstTrips()
+        )
         return steps.over([indices])[0]
     end = values.integer(upper, device, "`upper`").clone()
     carry = Carry([values.integer(lower, device, "`lower`"), init], device, "body_fn", roots, keeps_types=True)
-    loop = While("fori_loop", lambda i, _: i < end, lambda i, c: (i + 1, body_fn(i, c)), body_fn, carry, device)
+    loop = While(
+        "fori_loop", lambda i, _: i < end, lambda i, c: (i + 1, body_fn(i, c)), body_fn, carry, device, FirstTrips()
+    )
     return loop.run()[1]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -74,9 +74,9 @@ class Steps:
     carry: Carry
     sequence: Rows
     device: torch.device
+    first_trips: FirstTrips
     unroll: int = 1
     checkpoints: int | None = None
-    first_trips: FirstTrips = field(default_factory=FirstTrips)
 
     def over(self, rows: list[Tensor]) -> tuple[Tree, Tree]:
         """The final carry, and the stacked outputs."""

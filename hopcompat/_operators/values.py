@@ -119,7 +119,7 @@ class Carry:
     """A tuple of pytrees that goes round a loop. `roots` gives, when asked, the user's name for each."""
 
     def __init__(self, parts: Sequence[Any], device: torch.device, body: str, roots: Callable[[], list[str]]) -> None:
-        self._body, self._roots = body, roots
+        self._device, self._body, self._roots = device, body, roots
         self.initial = tuple(parts)
         self._leaves = list(self.initial)
         self._structure: Any = None  # not needed for bare tensors, unless the body returns something else

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import cast, overload
 
 import torch
@@ -28,7 +28,7 @@ from hopcompat._operators.branches import cond
 from hopcompat._operators.carry import Carry
 from hopcompat._operators.first_trips import FirstTrips
 from hopcompat._operators.matching import matcher
-from hopcompat._operators.routing import device_of, lower, lowers, operator
+from hopcompat._operators.routing import device_of, differs_by_lane, lower, lowers, operator
 from hopcompat._operators.second_opinion import Start
 
 Carries = TypeVarTuple("Carries")
@@ -89,7 +89,7 @@ def while_loop(
     device = device_of(carried_inputs, [cond_fn, body_fn])
     defaults = [f"carried_inputs[{position}]" for position in range(len(carried_inputs))]
     carry = Carry(carried_inputs, device, "body_fn", lambda: values.parameter_names(body_fn, defaults), None, True)
-    return While("while_loop", cond_fn, body_fn, body_fn, carry, device, max_steps, checkpoints).run()
+    return While("while_loop", cond_fn, body_fn, body_fn, carry, device, FirstTrips(), max_steps, checkpoints).run()
 
 
 @dataclass
@@ -100,19 +100,21 @@ class While:
     users_fn: Callable[..., Tree]  # what `body_fn` is made from
     carry: Carry
     device: torch.device
+    first_trips: FirstTrips
     max_steps: int | None = None
     checkpoints: int | None = None
-    first_trips: FirstTrips = field(default_factory=FirstTrips)
+    done: int = 0  # the trips so far
+    answer: Tensor | None = None  # that of the next test, if Python has made it and cannot branch on it
 
     def run(self) -> tuple[Tree, ...]:
-        if not lowers(self.device, self.checkpoints):
+        if self.answer is None and not lowers(self.device, self.checkpoints):
             return self._in_python()
         if torch.compiler.is_dynamo_compiling():
             return self._finished(lower(self._request())[0])
         try:
             final, test = lower(self._request())
         except HopCompatError as error:
-            if not self.first_trips.may_run(error):
+            if self.answer is not None or not self.first_trips.may_run(error):
                 raise
             return self._after_run()
         if not isinstance(test, Apart):
@@ -133,16 +135,17 @@ class While:
     def _request(self) -> Request:
         """The loop is rotated: a trip is the body and then the test, so that the test may write state too."""
         cond_fn, body_fn, carry, device = self.cond_fn, self.body_fn, self.carry, self.device
-        limit, extra, done = self._limit, self._extra, self.first_trips.count
+        limit, extra, done, answer = self._limit, self._extra, self.done, self.answer
 
         def is_allowed(count: Tensor) -> Tensor:
             return count < cast(int, limit) - done
 
-        def test(tensors: list[Tensor]) -> Tensor:
-            return _predicate(cond_fn(*carry.pack(tensors)), device).reshape(()).to(device)
+        def test(tensors: list[Tensor], trips: int) -> Tensor:
+            wanted = cond_fn(*carry.pack(tensors)) if trips or answer is None else answer
+            return _predicate(wanted, device).reshape(()).to(device)
 
         def decide(control: list[Tensor], tensors: list[Tensor], trips: int) -> tuple[list[Tensor], None]:
-            wanted = test(tensors)
+            wanted = test(tensors, trips)
             if limit is None:
                 return [wanted, *tensors], None
             count = control[2] + trips
@@ -155,7 +158,7 @@ class While:
             return decide(state[:extra], carry.unpack(_as_tuple(body_fn(*carry.pack(state[extra:])), carry)), 1)
 
         def first_alone(state: list[Tensor], _: list[Tensor]) -> tuple[list[Tensor], Tree]:
-            return state, (test(state[extra:]), state[extra:])
+            return state, (test(state[extra:], 0), state[extra:])
 
         dtypes = (torch.bool, torch.bool, torch.int64)[:extra]
         control = [torch.zeros((), dtype=dtype, device=device) for dtype in dtypes]
@@ -172,7 +175,7 @@ class While:
                 met=self.first_trips.met,
             )
 
-        given = (self.label, cond_fn, body_fn, tuple(control), carry.given, is_allowed, self.checkpoints, done)
+        given = (self.label, cond_fn, body_fn, tuple(control), carry.given, is_allowed, self.checkpoints, answer)
         return Request(self.users_fn, given, build)
 
     def _finished(self, final: list[Tensor]) -> tuple[Tree, ...]:
@@ -184,8 +187,10 @@ class While:
         cond_fn, body_fn, carry, device = self.cond_fn, self.body_fn, self.carry, self.device
         cut, start = _context.switches.most_trips, Start(carry.tensors, self._request)
         parts = carry.pack(start.copies)
-        trips, matches = 0, matcher(parts)
-        while _predicate(cond_fn(*parts), device) and trips != cut:
+        trips, matches = self.done, matcher(parts)
+        while not differs_by_lane(wanted := _predicate(cond_fn(*parts), device)):
+            if not wanted or trips == cut:
+                return parts
             if trips == self.max_steps and cut is None:
                 fail(StepLimitError, _step_limit(trips))
             parts, trips = _as_tuple(body_fn(*parts), carry), trips + 1
@@ -194,23 +199,26 @@ class While:
             if not matches(parts, []):
                 carry = carry.following(parts)
                 parts, matches = carry.initial, matcher(carry.initial)
-        return parts
+        return replace(self, carry=carry.following(parts), done=trips, answer=wanted).run()
 
     # A first trip that changes a type
 
     def _goes_on(self, wanted: Tensor) -> Tensor | bool:
-        if self.first_trips.count != self._limit:
+        if self.done != self._limit:
             return wanted
         if _context.switches.most_trips is None:
-            ensure(~wanted, _step_limit(self.first_trips.count))
+            ensure(~wanted, _step_limit(self.done))
         return False
 
     def _after_run(self) -> tuple[Tree, ...]:
         parts = self.carry.pack([tensor.clone() for tensor in self.carry.tensors])
         if not self._goes_on(_predicate(self.cond_fn(*parts), self.device)):
             return parts
-        carry = self.carry.following(_as_tuple(self.body_fn(*parts), self.carry))
-        return replace(self, carry=carry, first_trips=self.first_trips.after_run()).run()
+        return self._rest(_as_tuple(self.body_fn(*parts), self.carry), self.first_trips.after_run())
+
+    def _rest(self, parts: tuple[Tree, ...], first_trips: FirstTrips) -> tuple[Tree, ...]:
+        carry = self.carry.following(parts)
+        return replace(self, carry=carry, first_trips=first_trips, done=self.done + 1, answer=None).run()
 
     def _after_test(self, test: Apart) -> tuple[Tree, ...]:
         """Only the first test has run. Where its answer is not known yet, both outcomes must have one type."""
@@ -251,10 +259,9 @@ class While:
         except HopCompatError as error:
             if not self.first_trips.may_run(error):
                 raise
-            following = carry.following(trip([tensor.clone() for tensor in tensors], [])[1])
-            return replace(self, carry=following, first_trips=self.first_trips.after_run()).run()
+            return self._rest(trip([tensor.clone() for tensor in tensors], [])[1], self.first_trips.after_run())
         with self.first_trips.after(first) as first_trips:
-            return replace(self, carry=carry.following(first.result), first_trips=first_trips).run()
+            return self._rest(first.result, first_trips)
 
 
 def _predicate(answer: object, device: torch.device) -> Tensor:

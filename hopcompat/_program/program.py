@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -45,6 +46,8 @@ class Part:
     differentiable: tuple[bool, ...]
     plan: Plan | None  # None if no gradient flows
     failure: Exception | None  # what the body's own backward raised. As in a Python loop, only backward raises it.
+    marked: Callable[[], Record]  # the record with marks, from which every other derivative comes
+    is_transformed: bool  # whether it was staged under a transform or a forward-mode level. If so it has no plan.
 
 
 @dataclass(frozen=True, eq=False)

@@ -17,6 +17,7 @@ from hopcompat._capture.trace import Captured
 from hopcompat._capture.variables import Output, Role, Trace, Variable
 from hopcompat._errors import FirstTrip, HopCompatError, user_line
 from hopcompat._ir import tracer
+from hopcompat._ir.notes import marked_record
 from hopcompat._ir.records import Branch, Loop, Record, Spec
 from hopcompat._program.program import Arguments, Input, Part, Program
 from hopcompat._program.sizes import Sizes
@@ -71,17 +72,18 @@ def stage(call: Call, names: dict[int, str] | None = None, sizes: Sizes | None =
 
 def _stage(call: Call, names: dict[int, str] | None, sizes: Sizes | None) -> Staged:
     known = sizes or Sizes()
-    found = capture_with_assignments(call, names, known.example, known.tracing)
-    with known.tracing():
-        cutter = _Cutter(found.call, found.captured, is_compiled=sizes is not None)
-        program = replace(cutter.program(), assigned=tuple(found.assigned), cause=call.cause)
+    with _context.beneath_transforms():
+        found = capture_with_assignments(call, names, known.example, known.tracing)
+        with known.tracing():
+            cutter = _Cutter(found.call, found.captured, is_compiled=sizes is not None)
+            program = replace(cutter.program(), assigned=tuple(found.assigned), cause=call.cause)
     return Staged(program, Arguments(cutter.tensors, found.places), found.touched, call.xs)
 
 
 def result_types(function: Callable[[], Tree], label: str, device: torch.device) -> tuple[list[Spec], Layout]:
     """Those of what `function` returns, from a trace that leaves no mark."""
     index = torch.zeros((), dtype=torch.int64, device=device)
-    with _context.setting(observers=()), torch.no_grad():
+    with _context.setting(observers=()), _context.beneath_transforms(), torch.no_grad():
         found = capture_with_assignments(Call("probe", label, [lambda carry, _: (carry, function())], index=index))
     result = found.captured.traces[0].result
     tensors, layout = split(result[0] if any(place.results is not None for place in found.assigned) else result)
@@ -162,9 +164,11 @@ class _Cutter:
         inputs = carried + rows + [v for v in variables if v in used and v not in carried and v not in rows]
 
         graphs = tuple(trace.forward(inputs, outputs) for trace in traces)
-        record: Record = Loop(graphs[0], len(carried), len(rows), call.unroll) if repeats else Branch(graphs)
+        record: Record = (
+            Loop(graphs[0], len(carried), len(rows), call.unroll, call.checkpoints) if repeats else Branch(graphs)
+        )
         plan = None
-        if differentiable:
+        if differentiable and not _context.switches.transformed:
             # Off the CPU, memory is scarcer than time.
             keeps_more = self._is_compiled and all(variable.spec.device.type == "cpu" for variable in inputs)
             vjps = [trace.backward(inputs, outputs) for trace in traces]
@@ -177,6 +181,8 @@ class _Cutter:
             differentiable=flags,
             plan=plan,
             failure=next((trace.failure for trace in traces if trace.failure is not None), None),
+            marked=marked_record(record, [trace.marked(inputs, outputs) for trace in traces]),
+            is_transformed=_context.switches.transformed,
         )
         if reports:
             _report(Lowering(call, self._captured, part, inputs, user_line()))

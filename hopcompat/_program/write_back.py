@@ -20,7 +20,7 @@ from hopcompat._capture.side_effects import state_of
 from hopcompat._capture.variables import Role
 from hopcompat._interop import export_buffers
 from hopcompat._ir import tracer
-from hopcompat._program import layer_rows
+from hopcompat._program import layer_rows, transform_state
 from hopcompat._program.program import Arguments, Input, Program
 from hopcompat._results import join
 
@@ -55,12 +55,19 @@ def _write_back(
     for target, value in new.items():
         if target.role is Role.CHECK and target.literal is not None:
             ensure(value, *target.literal)
+    is_transformed = _compat.is_transformed()
+    if is_transformed:
+        _check_lanes(arguments, new)
     pending: dict[bool, tuple[list[Tensor], list[Tensor]]] = {False: ([], []), True: ([], [])}
     for target, value in new.items():
         if target.role is Role.SEED:
             generator.pass_on(target.literal, value)
         elif target.role is Role.CAPTURED or target.role is Role.LAYER:
             written = [tensors[position] for position in target.sources]
+            if is_transformed:
+                for tensor, row in zip(written, value.unbind() if target.role is Role.LAYER else [value]):
+                    transform_state.write(target.name, tensor, row, target.is_quiet)
+                continue
             if target.role is Role.LAYER and layer_rows.is_opaque(value) and not _tracked([value, *written]):
                 with _compat.preserve_version(tuple(written)) if target.is_quiet else contextlib.nullcontext():
                     layer_rows.scatter(written, value)
@@ -104,6 +111,13 @@ def _assign(slot: Slot, form: Form, tensors: Iterator[Tensor], keeps_type: bool)
             stacklevel=2,
         )
     slot.set(value)
+
+
+def _check_lanes(arguments: Arguments, new: dict[Input, Tensor]) -> None:
+    buffers = {place.name for place in arguments.places if place.is_buffer}
+    for target, value in new.items():
+        if target.role in (Role.CAPTURED, Role.LAYER) or (target.role is Role.REBOUND and target.name in buffers):
+            transform_state.check_lanes(target.name, arguments.tensors[target.sources[0]], value)
 
 
 def _tracked(tensors: list[Tensor]) -> bool:

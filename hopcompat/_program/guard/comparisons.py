@@ -73,6 +73,7 @@ def modes() -> tuple[object, ...]:
     return (
         torch.is_grad_enabled(),
         torch.is_inference_mode_enabled(),
+        _compat.is_transformed(),
         torch.get_default_dtype(),
         _compat.default_devices(),
         [torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind) for kind in ("cpu", "cuda", "xla")],

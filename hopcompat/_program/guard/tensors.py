@@ -8,6 +8,7 @@ import itertools
 import torch
 from torch import Tensor
 
+from hopcompat import _compat
 from hopcompat._capture.forms import Form
 from hopcompat._capture.variables import Role
 from hopcompat._ir.records import Count
@@ -54,7 +55,8 @@ class Tensors:
         source.require(f"{variable}.dtype is {source.constant(tensor.dtype)} and {device}", f"the type of `{name}`")
         self._require_shape(variable, tensor, f"the shape or layout of `{name}`")
         if id(tensor) not in self._overwritten:
-            source.require(f"{variable}.requires_grad is {tensor.requires_grad}", f"`{name}.requires_grad`")
+            asked = f"{source.constant(_compat.tracked_layer)}({variable})" if _compat.is_transformed() else variable
+            source.require(f"{asked}.requires_grad is {_compat.requires_grad(tensor)}", f"`{name}.requires_grad`")
 
     def _require_shape(self, variable: str, tensor: Tensor, name: str) -> None:
         source = self._source
