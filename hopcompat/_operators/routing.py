@@ -10,7 +10,7 @@ from typing import ParamSpec, TypeVar, cast
 import torch
 from torch import Tensor
 
-from hopcompat import _compat
+from hopcompat import _compat, _trees
 from hopcompat._call import Request, Tree
 from hopcompat._compat.transforms import vmap_levels
 from hopcompat._context import setting, switches
@@ -67,7 +67,7 @@ def _after_break(function: Callable[..., T], args: tuple[object, ...], kwargs: d
 def device_of(trees: Sequence[object], functions: Sequence[object]) -> torch.device:
     """Where an operator's Python numbers go: to the accelerator that its tensors are on, if any."""
     for tree in trees:
-        for value in [tree] if isinstance(tree, Tensor) else _compat.pytree.tree_leaves(tree):
+        for value in [tree] if isinstance(tree, Tensor) else _trees.leaves(tree):
             if isinstance(value, Tensor) and not value.is_cpu:
                 return value.device
     if not torch.compiler.is_dynamo_compiling() and "torch_xla" in sys.modules:
@@ -104,6 +104,6 @@ def lower(request: Request) -> tuple[list[Tensor], Tree]:
     from hopcompat._program.stage import stage
 
     staged = stage(request.build())
-    if switches.after_break and not _compat.is_tracing():
+    if switches.after_break and not _compat.is_tracing() and staged.program.cause is None:
         warn_uncompiled(staged.program.label, _UNREAD)
     return execute(staged.program, staged.arguments)
