@@ -38,6 +38,7 @@ def state_cases():
         for column, operator in enumerate(OPERATORS):
             for shift, (target, grad) in enumerate(MODES):
                 wanted = target in ("eager", "lowered") or (row + shift) % len(OPERATORS) == column
+                wanted |= (kind, operator, target) == ("fused_fake_quantize", "scan", "export")
                 if target in SLOW:
                     chosen = ("while_loop", "scan", "cond", "scan_layers") if grad else ("while_loop", "scan")
                     wanted = kind == "batch_norm_1d" and operator in (chosen[:2] if target == "tuned" else chosen)

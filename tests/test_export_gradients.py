@@ -144,6 +144,26 @@ def test_an_argument_that_requires_grad_only_after_the_export(operator):
     assert_same(ours.grad, theirs.grad)
 
 
+def rotated(h):
+    return (h * 1j).exp() * h.conj()
+
+
+@pytest.mark.parametrize(
+    ("operator", "body", "dtype"),
+    [
+        ("cond", lambda m, h: torch.linalg.inv(h + 5 * torch.eye(3, device=h.device)), torch.float32),
+        ("fori_loop", lambda m, h: rotated(h / 4), torch.complex64),
+    ],
+    ids=["a checked result", "complex"],
+)
+def test_dtypes_that_torch_s_backward_does_not_count(operator, body, dtype):
+    model, h = build(operator, body), torch.randn(3, 3, dtype=dtype, requires_grad=True)
+    ours, theirs = to(h, STOCK_DEVICE), to(h, "cpu")
+    loss(loaded(model, h)(ours).abs()).backward()
+    loss(reference(model)(theirs).abs()).backward()
+    assert_same(*(torch.stack([g.real, (g * 1j).real]) for g in (ours.grad, theirs.grad)))
+
+
 def test_a_checkpoint_keeps_its_gradient():
     model = Fn(lambda m, h: torch.utils.checkpoint.checkpoint(torch.sin, h, use_reentrant=True))
     h = torch.randn(3, device=STOCK_DEVICE, requires_grad=True)

@@ -11,18 +11,27 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx import Node
+from torch.fx import Graph, Node
 
 from hopcompat import _compat
 from hopcompat._backends import copies
 from hopcompat._backends.copies import fresh
-from hopcompat._backends.stock import gradients
+from hopcompat._backends.stock import as_floats, gradients
 from hopcompat._backends.stock.operators import Operators, cond
 from hopcompat._compat import export as export_compat
-from hopcompat._ir.records import Loop, Record, Spec, all_nodes, result_specs
+from hopcompat._ir.records import Loop, Record, Spec, all_nodes, outputs, result_specs, spec
 from hopcompat._ir.sizes import resolved, symbols
 
 aten = torch.ops.aten
+
+# The positions of the statistics for which an operator refuses a tensor that requires grad
+_STATISTICS = {
+    aten._native_batch_norm_legit_functional.default: (3, 4),
+    aten._native_batch_norm_legit_no_training.default: (3, 4),
+    aten._fake_quantize_per_tensor_affine_cachemask_tensor_qparams.default: (1, 2),
+    aten.fake_quantize_per_channel_affine_cachemask.default: (1, 2),
+    aten._fused_moving_avg_obs_fq_helper_functional.default: (3, 4, 5, 6),
+}
 
 _for_onnx = ContextVar("for_onnx", default=False)
 
@@ -64,6 +73,18 @@ def run(record: Record, operands: Sequence[Tensor]) -> list[Tensor]:
 @dataclass(frozen=True)
 class Exported(Operators):
     counts: bool = False  # whether every scan becomes a `while_loop`
+
+    def loop(self, loop: Loop, operands: Sequence[Tensor]) -> list[Tensor]:
+        if has_backward() and as_floats.has_complex(loop):
+            return as_floats.run_on_pairs(loop, operands, super().loop)
+        return super().loop(loop, operands)
+
+    def branch(self, graphs: Sequence[Graph], index: Tensor, operands: Sequence[Tensor]) -> list[Tensor]:
+        is_flag = [spec(node).dtype == torch.bool for node in outputs(graphs[0])]
+        if not has_backward() or len(graphs) == 1 or all(is_flag) or not any(is_flag):
+            return super().branch(graphs, index, operands)
+        results = super().branch([*map(as_floats.without_booleans, graphs)], index, operands)
+        return [result != 0 if flag else result for result, flag in zip(results, is_flag)]
 
     def while_loop(self, loop: Loop, operands: Sequence[Tensor]) -> list[Tensor]:
         """In AOTInductor the results of no trips are the inputs themselves, and it reuses both's memory (2.16)."""
@@ -108,9 +129,8 @@ class Exported(Operators):
         return xs if is_for_onnx() else fresh(xs)  # The program may be given other strides than the example has.
 
     def apply(self, node: Node, target: Any, args: Any, kwargs: Any) -> Any:
-        if target is aten._native_batch_norm_legit_functional.default:
-            # Every float that an earlier stock loop returns requires grad, and BatchNorm refuses such statistics.
-            args = (*args[:3], args[3].detach(), args[4].detach(), *args[5:])
+        if target in _STATISTICS:  # Every float that a stock loop carries or returns requires grad.
+            args = [arg.detach() if i in _STATISTICS[target] else arg for i, arg in enumerate(args)]
         if target is aten.copy.default and has_backward():  # It has no derivative.
             return fresh(args[1].to(args[0].device, args[0].dtype).expand(args[0].shape))
         return target(*args, **kwargs)
