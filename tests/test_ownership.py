@@ -7,7 +7,7 @@ import random
 
 import pytest
 import torch
-from harness import Fn, compare
+from harness import ON_XLA, Fn, compare
 
 STATEMENTS = {
     "mix": lambda m, i, a, b: a.sin() + b * 0.5,
@@ -68,3 +68,13 @@ def test_generated_program(seed):
     )
     values = [torch.randn(4, 4, requires_grad=grad) for _ in range(3)]
     compare(model, (torch.tensor(1), *values), "tuned", grad=grad, zeros=True)
+
+
+@pytest.mark.skipif(ON_XLA, reason="this is Inductor's")
+def test_a_compiled_backward_keeps_what_later_trips_read():
+    def run(m, xs, weights):
+        return [m.ops.map(lambda x, scale: (scale * 2).sin() * x, xs, weight.exp().sin()) for weight in weights]
+
+    args = torch.randn(3, 4, requires_grad=True), [torch.randn(4, requires_grad=True) for _ in range(2)]
+    compare(Fn(run), args, "inductor", grad=True, calls=1)
+    assert torch._functorch.config.donated_buffer, "a setting was left changed"

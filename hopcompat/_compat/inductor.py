@@ -1,7 +1,9 @@
-"""What `hopcompat.compile` knows of Inductor's insides: how to get at the code that it generates."""
+"""What the back ends know of Inductor's insides: how to get at the code that it generates, and what it gets wrong."""
 
 from __future__ import annotations
 
+import contextlib
+import importlib
 from typing import Any
 
 import torch
@@ -19,6 +21,18 @@ def known_options(options: dict[str, Any]) -> dict[str, Any]:
 def autograd_cache_off() -> Any:
     """A hit in AOTAutograd's cache would skip the trace, and with it our part of the compilation."""
     return _compat.autograd_config.patch(enable_autograd_cache=False, enable_remote_autograd_cache=False)
+
+
+def donate_nothing_in_this_compilation() -> None:
+    """Backward may overwrite some of its inputs, which it knows by their positions.
+
+    Before 2.16 Inductor takes a loop's inputs at those positions to be free too, and overwrites what later trips read.
+    """
+    config, tracers = _compat.autograd_config, importlib.import_module("torch._dynamo.symbolic_convert").tls
+    if torch.__version__ < "2.16" and config.donated_buffer and getattr(tracers, "current_tx", None) is not None:
+        restore = contextlib.ExitStack()
+        restore.enter_context(config.patch(donated_buffer=False))
+        tracers.current_tx.output.add_cleanup_hook(restore.close)
 
 
 def compile_bare(graph: GraphModule, examples: list[Any], mode: Any, options: dict[str, Any]) -> Any:

@@ -3,6 +3,7 @@
 import itertools
 import random
 import re
+import warnings
 from typing import NamedTuple
 
 import harness
@@ -220,16 +221,23 @@ def check(cells, target):
     """`cells` agree on grad, and run as one program."""
     device = harness.STOCK_DEVICE if target == "export" else harness.DEVICE
     ours, twin = Pack(cells, False, device), Pack(cells, True)
-    # Dynamo does not read recurrent layers.
-    fullgraph = target == "tuned" or not any(isinstance(layer, nn.RNNBase) for layer in ours.modules())
-    says_so = harness.uncompiled(not fullgraph and target in ("aot_eager", "inductor"))
-    with harness.lowerings() as seen, harness.compiled_runs() as ran, says_so, torch.set_grad_enabled(cells[0].grad):
+    # Dynamo reads neither recurrent layers nor a shape that depends on the data.
+    is_recurrent = any(isinstance(layer, nn.RNNBase) for layer in ours.modules())
+    fullgraph = target == "tuned" or not (is_recurrent or any(cell.entry == "ctc_loss" for cell in cells))
+    with (
+        harness.lowerings() as seen,
+        harness.compiled_runs() as ran,
+        warnings.catch_warnings(record=True) as caught,
+        torch.set_grad_enabled(cells[0].grad),
+    ):
+        warnings.filterwarnings("always", ".* runs uncompiled")
         function, holder = harness.prepare(ours, (ours.inputs(),), target, fullgraph)
         for layout in _layouts_of_calls(target):
             found = observe(ours, function, holder, layout)
             harness.sync()
             for cell, actual, expected in zip(cells, found, observe(twin, twin, twin, layout)):
                 _assert_close(actual, expected, f"{cell} on {target}")
+    assert bool(caught) == (not fullgraph and target in ("aot_eager", "inductor")), "a loop that is uncompiled says so"
     assert len(seen) >= len(cells), "a loop was not lowered"
     assert target != "tuned" or len(ran) >= len(cells), "a loop was not compiled"
 
@@ -237,7 +245,8 @@ def check(cells, target):
 def is_allowed(cell, target, error):
     """Whether `error` is, or wraps, a refusal that this cell may meet."""
     words = [*REFUSALS.get(cell.entry, ()), *[XLA_REFUSAL] * harness.ON_XLA]
-    words += [NEGATIVE_REFUSAL] * (cell.layout == "negative" and target in ("aot_eager", "inductor"))
+    is_negative = cell.layout == "negative" or (cell.entry, cell.layout) == ("complex-parts", "conjugate")
+    words += [NEGATIVE_REFUSAL] * (is_negative and target in ("aot_eager", "inductor"))
     while error is not None and not isinstance(error, hc.HopCompatError):
         error = error.__cause__ or error.__context__
     return error is not None and any(re.search(pattern, str(error)) for pattern in words)
