@@ -1,4 +1,4 @@
-"""Operators that Inductor runs slowly on the CPU, each in a form that fuses with its neighbours."""
+"""Operators that Inductor runs wrongly, or slowly on the CPU, each in a form that suits it."""
 
 from __future__ import annotations
 
@@ -16,9 +16,16 @@ aten = torch.ops.aten
 
 def apply_rewritten(node: Node, target: Any, args: Any, kwargs: Any) -> Any:
     """Each rewrite gives None for the arguments that it does not suit."""
+    if target is aten.matmul.default:
+        return _product_over_steps(*args)
     args = _without_seeds(target, args, kwargs)
     result = _REWRITES[target](node, *args) if target in _REWRITES and args[0].is_cpu and not kwargs else None
     return target(*args, **kwargs) if result is None else result
+
+
+def _product_over_steps(stack: Tensor, weights: Tensor) -> Tensor:
+    """Only batching makes a `matmul`. Torch's own cannot be traced with a symbol for the length (2.11)."""
+    return stack.flatten(0, 1).mm(weights).view(*stack.shape[:2], weights.shape[1])
 
 
 def _without_seeds(target: Any, args: Any, kwargs: Any) -> Any:
