@@ -32,7 +32,7 @@ SPEEDS = [
     ("speed over JAX's, the six recurrent loops", SIX_LOOPS, "step", "jax"),
     (f"speed over JAX's: {', '.join(OTHERS)}", OTHERS, "step", "jax"),
     ("speed over nn.LSTM's", LSTMS, "step", "layer"),
-    ("speed over the Python loop's, one thread", WORKLOADS, "step", "python"),
+    ("speed over the Python loop's", WORKLOADS, "step", "python"),
     ("speed over the Python loop's, two threads", WORKLOADS, "two", "python"),
     ("speed over the baseline's", OTHERS, "step", "baseline"),
 ]

@@ -21,6 +21,7 @@ from benchmarks.plan import OURS, Job
 
 _ROUNDS = 3  # at least
 _WITH_TWO_THREADS = ("python", OURS)
+_CORES_BESIDE_A_GPU = 4  # JAX and autograd launch from threads of their own.
 
 
 class Worker:
@@ -67,7 +68,7 @@ class Worker:
 def measure(group: list[Job], timed: bool, options: Namespace) -> dict[Job, dict[str, Any]]:
     cores = sorted(os.sched_getaffinity(0))
     results: dict[Job, dict[str, Any]] = {job: {} for job in group}
-    processes = _grouped(group, lambda job: job if job.alone else job.contender)
+    processes = _grouped(group, _process)
     free: queue.Queue[int] = queue.Queue()
     for core in cores[:: max(1, len(cores) // options.jobs)][: options.jobs]:
         free.put(core)
@@ -97,13 +98,20 @@ def measure(group: list[Job], timed: bool, options: Namespace) -> dict[Job, dict
             list(pool.map(start, reversed(processes)))  # The slowest compilers come last.
         contests = _grouped(group, lambda job: job.alone or (job.workload, job.train)) if timed else []
         for rivals in contests:
-            time_in_turns(rivals, cores[:1])
+            time_in_turns(rivals, cores[: _CORES_BESIDE_A_GPU if group[0].device == "cuda" else 1])
         has_two = len(cores) > 1 and not options.one_thread and group[0].device == "cpu" and not group[0].alone
         for rivals in contests if has_two else ():
             time_in_turns([job for job in rivals if job.contender in _WITH_TWO_THREADS], cores[:2])
         for job in group:  # Last, for it changes how a process allocates.
             ask("memory", job, cores[:1])
     return results
+
+
+def _process(job: Job) -> Hashable:
+    """Jobs for which this is equal share a process. Compiling for a GPU is slow, so there it is spread."""
+    if job.alone:
+        return job
+    return (job.contender, job.workload) if job.device == "cuda" and job.contender in (OURS, "jax") else job.contender
 
 
 def _grouped(jobs: list[Job], key: Callable[[Job], Hashable]) -> list[list[Job]]:

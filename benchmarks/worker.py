@@ -40,6 +40,7 @@ def contender(name: str, model: Any, device: str) -> Callable[[Any], Any]:
         return model.python if name == "python" else model.rolled
     if name == "layer":
         layer = model.layer()
+        layer.flatten_parameters()  # cuDNN would otherwise copy them on each call.
         return lambda xs: layer(xs)[0]
     if name == "unrolled":
         return torch.compile(model.python)
@@ -165,7 +166,8 @@ class Measurement:
         while (start := time.perf_counter()) < end:
             self._call()
             self._best[threads] = best = min(self._best.get(threads, np.inf), time.perf_counter() - start)
-        return {"call": best, "step": best / self._model.steps} if threads == 1 else {"two": best / self._model.steps}
+        step = best / self._model.steps
+        return {"two": step} if threads > 1 and self._job.device == "cpu" else {"call": best, "step": step}
 
     def memory(self) -> dict[str, Any]:
         on_gpu = self._job.device == "cuda"
