@@ -21,6 +21,9 @@ from hopcompat._ir.specialize import specialized
 Code = Callable[[Sequence[Tensor], Sequence[int]], list[Tensor]]
 Compiler = Callable[[Graph, Symbols], Code]
 
+# Fewer operators than this, outside any loop, gain less from a compiler than its start costs.
+LEAST_CALLS = 32
+
 
 def interpreted(graph: Graph, symbols: Symbols) -> Code:
     """No compiler: the calls are made one by one, and each record goes to the back end of its device."""
@@ -70,4 +73,4 @@ def _runs_once(graph: Graph) -> bool:
     records = [node.meta["record"] for node in graph.nodes if node.target is nested]
     if any(isinstance(record, Loop) or len(record.graphs) > 1 for record in records):
         return False
-    return len(graph.nodes) < 32 and all(_runs_once(record.graphs[0]) for record in records)
+    return len(graph.nodes) < LEAST_CALLS and all(_runs_once(record.graphs[0]) for record in records)

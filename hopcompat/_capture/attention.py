@@ -19,16 +19,17 @@ def attention(
     session = current_session()
     if session is None or not (dropout_p and session.scope.keyed_random):
         return fused(query, key, value, attn_mask, dropout_p, *args, **kwargs)
-    query, key, value = map(_autocast, (query, key, value))
+    query, key, value = map(autocast, (query, key, value))
     if attn_mask is not None and attn_mask.dtype == torch.bool:
         attn_mask = torch.where(attn_mask, 0.0, float("-inf")).to(query.dtype)
     elif attn_mask is not None:
-        attn_mask = _autocast(attn_mask)
+        attn_mask = autocast(attn_mask)
     with _compat.disable_autocast():
         return _compat.attention_math(query, key, value, attn_mask, dropout_p, *args, **kwargs)
 
 
-def _autocast(tensor: Tensor) -> Tensor:
+def autocast(tensor: Tensor) -> Tensor:
+    """What autocast makes of an argument of an operator that it runs in the lower precision."""
     device = tensor.device.type
     if torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device) and tensor.dtype != torch.float64:
         return tensor.to(torch.get_autocast_dtype(device))
