@@ -16,7 +16,7 @@ import torch.utils.checkpoint
 from torch import Tensor
 
 from hopcompat import _compat
-from hopcompat._capture import attention, seeding, sync_batch_norm
+from hopcompat._capture import attention, custom, seeding, sync_batch_norm
 from hopcompat._capture.session import current_session
 from hopcompat._compat.export import is_checkpoint
 
@@ -33,7 +33,12 @@ def _apply(cls: type, *args: Any, **kwargs: Any) -> Any:
             tracked = any(isinstance(arg, Tensor) and arg.requires_grad for arg in args)
             with torch.set_grad_enabled(torch.is_grad_enabled() and tracked):
                 return args[0](*args[2:])
-    return vars(_compat.FunctionBase)["apply"].__get__(None, cls)(*args, **kwargs)
+        return custom.applied(session, cls, args, lambda function: _original_apply(function)(*args, **kwargs))
+    return _original_apply(cls)(*args, **kwargs)
+
+
+def _original_apply(cls: type) -> Callable[..., Any]:
+    return vars(_compat.FunctionBase)["apply"].__get__(None, cls)
 
 
 def _no_checkpoint(original: Callable[..., Any]) -> Callable[..., Any]:

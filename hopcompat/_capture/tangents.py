@@ -1,4 +1,4 @@
-"""A record computes values alone, so a forward-mode tangent would be dropped without a word."""
+"""A tangent that a body makes itself is no output of its graph, so it would be dropped without a word."""
 
 from __future__ import annotations
 
@@ -16,6 +16,6 @@ def refuse_tangents(tensors: Iterable[tuple[str, Tensor]]) -> None:
         if unpack_dual(tensor).tangent is not None:
             fail(
                 GradientError,
-                f"`{name}` has a forward-mode tangent, which a lowered loop or branch cannot carry.\n"
-                "Run in plain eager mode, or use `backward()`.",
+                f"`{name}` leaves the body with a tangent that `make_dual` gave it there.\n"
+                "Call `make_dual` before the loop, or return both parts of `unpack_dual`.",
             )

@@ -60,6 +60,14 @@ def carries_feeding(loop: Loop, carries: Iterable[int]) -> list[int]:
 
 def narrow(record: Record, wanted: Collection[int]) -> tuple[Record, list[int], list[int]]:
     """The least record that gives the `wanted` results, with the positions of the operands and results it keeps."""
+    least, operands, results = record.once(("narrow", frozenset(wanted)), lambda: _narrowed(record, wanted))
+    # A graph that holds `least` asks again, for the same results in their new places.
+    again = frozenset(results.index(position) for position in wanted)
+    least.once(("narrow", again), lambda: (least, [*range(len(operands))], [*range(len(results))]))
+    return least, operands, results
+
+
+def _narrowed(record: Record, wanted: Collection[int]) -> tuple[Record, list[int], list[int]]:
     if isinstance(record, Branch):
         kept = sorted(wanted)
         read = sorted({i for graph in record.graphs for i in reads(graph, [outputs(graph)[i] for i in kept])})

@@ -9,14 +9,15 @@ they are the same call.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 
+T = TypeVar("T")
 Count = int | torch.SymInt
 
 
@@ -53,8 +54,18 @@ class Size:
         return str(self.value)
 
 
+class _Remembers:
+    """A record never changes. Each level of nesting would otherwise repeat the work on the levels below it."""
+
+    def once(self, key: Hashable, make: Callable[[], T]) -> T:
+        known: dict[Hashable, T] = vars(self).setdefault("_known", {})
+        if key not in known:
+            known[key] = make()
+        return known[key]
+
+
 @dataclass(frozen=True, eq=False)
-class Loop:
+class Loop(_Remembers):
     """`step` maps `(*carries, *x, *constants)` to `(*carries, *y)`.
 
     With `xs > 0` it runs once for each row of the next `xs` operands, and stacks each `y`. With `xs == 0` it runs
@@ -73,7 +84,7 @@ class Loop:
 
 
 @dataclass(frozen=True, eq=False)
-class Branch:
+class Branch(_Remembers):
     """The first operand is an int64 index, known to be in range. That graph runs on the other operands."""
 
     graphs: tuple[Graph, ...]

@@ -12,12 +12,15 @@ from torch import Tensor
 
 from hopcompat import _backends, _compat
 from hopcompat._backends import copies
+from hopcompat._capture.session import current_session
 from hopcompat._capture.variables import Role
+from hopcompat._compat import transforms
 from hopcompat._errors import GradientError, fail, user_line
 from hopcompat._ir import tracer
-from hopcompat._ir.records import Count, Record
-from hopcompat._program.program import Part
-from hopcompat._transforms.vjp import Plan
+from hopcompat._ir.records import Count
+from hopcompat._program import transform_levels
+from hopcompat._program.program import Input, Part
+from hopcompat._program.transformed import Operation
 
 Optionals = list[Tensor | None]
 
@@ -29,24 +32,36 @@ class Runner(Protocol):
     def backward(self, operands: Optionals, saved: list[Tensor], cotangents: Optionals, length: Count) -> Optionals:
         """A gradient, or None, for each operand. It is given only those operands that it reads."""
 
+    def operation(self, operands: Sequence[Tensor]) -> Operation:
+        """The part, for every other derivative and for `vmap`."""
+
 
 @dataclass(frozen=True)
 class Traced:
     """Hands records to the back end that suits what surrounds the call. Backward's are made anew each time."""
 
-    record: Record
-    plan: Plan | None
+    part: Part
 
     def forward(self, operands: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
-        return (_backends.run(self.record, operands), []) if self.plan is None else self.plan.forward(operands)
+        plan = self.part.plan
+        return (_backends.run(self.part.record, operands), []) if plan is None else plan.forward(operands)
 
     def backward(self, operands: Optionals, saved: list[Tensor], cotangents: Optionals, length: Count) -> Optionals:
-        assert self.plan is not None
-        return self.plan.backward(operands, saved, cotangents, length)
+        assert self.part.plan is not None
+        return self.part.plan.backward(operands, saved, cotangents, length)
+
+    def operation(self, operands: Sequence[Tensor]) -> Operation:
+        return Operation.of(self.part.marked, operands, None)
 
 
 def run_with_gradients(part: Part, runner: Runner, operands: Sequence[Tensor], length: Count) -> list[Tensor]:
     return list(Lowered.apply(_Run(part, runner, length, user_line()), *operands))
+
+
+def may_be_written(tensor: Tensor, role: Role | None) -> bool:
+    """Whether it looks like state, which a Python loop's backward would not read again."""
+    is_buffer = role is Role.CAPTURED and not isinstance(tensor, torch.nn.Parameter)
+    return ((is_buffer or tensor.dim() <= 1) and not _compat.requires_grad(tensor)) or tensor.is_inference()
 
 
 @dataclass
@@ -63,9 +78,13 @@ class Lowered(torch.autograd.Function):
         assert run.part.plan is not None
         results, saved = run.runner.forward([operand.detach() for operand in operands])
         read = run.part.plan.operands_read
-        ctx.run, ctx.count = run, len(operands)
-        roles = [None] * (len(operands) - len(run.part.inputs)) + [given.role for given in run.part.inputs]
-        kept = [_snapshot(tensor, i, roles[i]) if i in read else None for i, tensor in enumerate(operands)]
+        given = [None] * (len(operands) - len(run.part.inputs)) + [*run.part.inputs]
+        kept = [_snapshot(tensor, i, given[i]) if i in read else None for i, tensor in enumerate(operands)]
+        ctx.run, ctx.count, ctx.others = run, len(operands), {}
+        if transforms.has_saved_tensor_hooks():  # They decide what stays in memory, and check no versions.
+            kept = [tensor if snapshot is None else snapshot for tensor, snapshot in zip(operands, kept)]
+        elif tracer.current() is not None or not _compat.is_tracing():
+            ctx.others = _for_higher_orders(operands, kept, given)
         ctx.save_for_backward(*kept, *saved)
         ctx.set_materialize_grads(False)
         ctx.mark_non_differentiable(*[result for result, flag in zip(results, run.part.differentiable) if not flag])
@@ -81,30 +100,61 @@ _compat.never_a_frame(Lowered.backward)
 
 def _backward(ctx: Any, cotangents: Sequence[Tensor | None]) -> Optionals:
     run: _Run = ctx.run
-    given = [c.detach() if flag and c is not None else None for c, flag in zip(cotangents, run.part.differentiable)]
+    given = [cotangent if flag else None for cotangent, flag in zip(cotangents, run.part.differentiable)]
     if all([cotangent is None for cotangent in given]):
         return [None] * ctx.count
     if run.part.failure is not None:
         raise copy.copy(run.part.failure)  # The traceback would keep this call's tensors in the program.
-    if torch.is_grad_enabled():
-        fail(
-            GradientError,
-            "Double backward (`create_graph=True`) through a lowered loop or branch is not supported.\n"
-            "Use plain eager mode without `checkpoints`, or take the inner gradient inside the body with "
-            "`torch.func.grad`.",
-            run.line,
-        )
-    saved: list[Any] = [tensor if tensor is None else tensor.detach() for tensor in ctx.saved_tensors]
-    gradients = run.runner.backward(saved[: ctx.count], saved[ctx.count :], given, run.length)
+    saved, others = ctx.saved_tensors, ctx.others
+    if not transforms.keeps_graph():
+        ctx.others = {}
+    is_batched = any([transforms.is_legacy_batched(cotangent) for cotangent in given if cotangent is not None])
+    if torch.is_grad_enabled() or _compat.is_transformed() or is_batched:
+        operands = [_unchanged(*others[i], run) if i in others else saved[i] for i in range(ctx.count)]
+        return transform_levels.gradients(run.runner.operation(operands), ctx.needs_input_grad[1:], operands, given)
+    assert run.part.plan is not None
+    read = run.part.plan.operands_read
+    operands = [saved[i].detach() if i in read else None for i in range(ctx.count)]
+    given = [cotangent if cotangent is None else cotangent.detach() for cotangent in given]
+    gradients = run.runner.backward(operands, [tensor.detach() for tensor in saved[ctx.count :]], given, run.length)
+    if (session := current_session()) is not None:
+        for gradient in [gradient for gradient in gradients if gradient is not None]:
+            session.marks.stop(gradient)
     return [gradient if needed else None for gradient, needed in zip(gradients, ctx.needs_input_grad[1:])]
 
 
-def _snapshot(tensor: Tensor, position: int, role: Role | None) -> Tensor:
+def _snapshot(tensor: Tensor, position: int, given: Input | None) -> Tensor:
     """Backward must not see a later write to state. In a trace a copy costs nothing."""
     if tracer.current() is not None:
         return tensor.clone()
     if _compat.is_compiling() and not (tensor.requires_grad and tensor.is_leaf):
         # `torch.compile` would save the input in the place of a plain copy, and then overwrite it.
         return copies.opaque(tensor.detach(), position)
-    may_be_state = tensor.dim() <= 1 or (role is Role.CAPTURED and not isinstance(tensor, torch.nn.Parameter))
-    return tensor.clone() if (may_be_state and not tensor.requires_grad) or tensor.is_inference() else tensor
+    if given is not None and given.is_written:  # `bind` has copied it.
+        return tensor
+    return tensor.clone() if may_be_written(tensor, given and given.role) else tensor
+
+
+def _for_higher_orders(
+    operands: Sequence[Tensor], kept: Optionals, given: Sequence[Input | None]
+) -> dict[int, tuple[Tensor, int]]:
+    """The operands that only `create_graph` needs, with the versions that autograd would always check."""
+    others = {}
+    for position, (tensor, snapshot, source) in enumerate(zip(operands, kept, given)):
+        if snapshot is None and not tensor.requires_grad:
+            is_start = source is not None and source.role in (Role.CARRY, Role.REBOUND) and not source.is_written
+            tensor = tensor.clone() if is_start else _snapshot(tensor, position, source)
+        if snapshot is None or (tensor.requires_grad and snapshot is not tensor):
+            others[position] = tensor, _compat.version(tensor)
+    return others
+
+
+def _unchanged(tensor: Tensor, version: int, run: _Run) -> Tensor:
+    if _compat.version(tensor) != version:
+        fail(
+            GradientError,
+            "A tensor that went into this loop or branch has been written in place since, and `create_graph=True` "
+            "runs it again.\nPass the loop a `.clone()` of that tensor.",
+            run.line,
+        )
+    return tensor

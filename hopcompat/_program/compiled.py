@@ -12,10 +12,14 @@ from torch.fx import Graph
 
 from hopcompat._backends.compilers import Code, Compiler, interpreted
 from hopcompat._ir.records import Branch, Count, Spec, inputs, outputs, spec
+from hopcompat._ir.specialize import specialized_record
 from hopcompat._ir.tracer import lock, trace_pure
 from hopcompat._program.autograd import Optionals, Traced
 from hopcompat._program.program import Part
 from hopcompat._program.sizes import Sizes
+from hopcompat._program.transformed import Operation
+
+_MOST_SIZES = 16  # for which a part keeps what transforms have made of it
 
 
 @dataclass(frozen=True)
@@ -36,9 +40,11 @@ class CompiledPart:
         else:
             rows = range(record.carries, record.carries + record.xs)
             self._specs = [like.stacked(length) if i in rows else like for i, like in enumerate(self._specs)]
-        self._traced = Traced(record, part.plan)
-        self._forward = self._compile(lambda operands: [*chain(*self._traced.forward(operands))], self._specs)
+        self._traced = Traced(part)
         self._backward: dict[tuple[bool, ...], _Function] = {}
+        self._operations: dict[tuple[int, ...], Operation] = {}
+        if not part.is_transformed:  # Otherwise only what a transform makes of it will run.
+            self._forward = self._compile(lambda operands: [*chain(*self._traced.forward(operands))], self._specs)
 
     @property
     def forward_graph(self) -> Graph:
@@ -61,6 +67,13 @@ class CompiledPart:
         code = function.code if self._sizes.admit(sizes) else interpreted(function.graph, self._sizes.symbols)
         found = dict(zip(function.positions, code([a for a in arguments if a is not None], sizes)))
         return [found.get(position) for position in range(len(operands))]
+
+    def operation(self, sizes: tuple[int, ...], operands: Sequence[Tensor]) -> Operation:
+        if (found := self._operations.get(sizes)) is None:
+            values = dict(zip(self._sizes.symbols, sizes))
+            found = Operation.of(lambda: specialized_record(self._part.marked(), values), operands, self._compiler)
+            self._operations = dict([*self._operations.items(), (sizes, found)][-_MOST_SIZES:])
+        return found
 
     def whole_backward(self) -> Graph:
         """The graph for a loss that uses every result."""
@@ -110,3 +123,6 @@ class Bound:
 
     def backward(self, operands: Optionals, saved: list[Tensor], cotangents: Optionals, length: Count) -> Optionals:
         return self.part.backward(self.sizes, operands, saved, cotangents)
+
+    def operation(self, operands: Sequence[Tensor]) -> Operation:
+        return self.part.operation(self.sizes, operands)

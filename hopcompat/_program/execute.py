@@ -10,10 +10,11 @@ from torch import Tensor
 from hopcompat import _compat
 from hopcompat._call import Tree
 from hopcompat._capture import generator, sparse
+from hopcompat._capture.session import current_session
 from hopcompat._capture.variables import Role
 from hopcompat._ir.records import Branch
-from hopcompat._program import layer_rows
-from hopcompat._program.autograd import Runner, Traced, run_with_gradients
+from hopcompat._program import layer_rows, transform_levels
+from hopcompat._program.autograd import Runner, Traced, may_be_written, run_with_gradients
 from hopcompat._program.program import Arguments, Input, Part, Program
 from hopcompat._program.write_back import write_back
 
@@ -25,7 +26,7 @@ def execute(program: Program, arguments: Arguments, runners: Sequence[Runner] = 
     new: Values = {}
     returned: list[Tensor] = []
     length = 0 if program.rows is None else arguments.tensors[program.rows].shape[0]
-    for part, runner in zip(program.parts, runners or [Traced(part.record, part.plan) for part in program.parts]):
+    for part, runner in zip(program.parts, runners or [Traced(part) for part in program.parts]):
         results = run(part, runner, bind(program, part, arguments.tensors, new), length)
         new.update({target: result for target, result in zip(part.outputs, results) if target is not None})
         returned = [result for target, result in zip(part.outputs, results) if target is None]
@@ -35,7 +36,7 @@ def execute(program: Program, arguments: Arguments, runners: Sequence[Runner] = 
 def bind(program: Program, part: Part, tensors: list[Tensor], new: Values) -> list[Tensor]:
     """The part's operands. `new` has what earlier parts changed."""
     operands = [
-        new[given] if given in new else _operand(given, tensors, used, part.plan is not None)
+        new[given] if given in new else _operand(given, tensors, used, part)
         for given, used in zip(part.inputs, part.used)
     ]
     if not isinstance(part.record, Branch):
@@ -45,7 +46,7 @@ def bind(program: Program, part: Part, tensors: list[Tensor], new: Values) -> li
     return [torch.zeros((), dtype=torch.int64) if program.index is None else tensors[program.index], *operands]
 
 
-def _operand(given: Input, tensors: list[Tensor], used: bool, saved: bool) -> Tensor:
+def _operand(given: Input, tensors: list[Tensor], used: bool, part: Part) -> Tensor:
     dtype, device = given.spec.dtype, given.spec.device
     if given.role is Role.LAYER:
         return layer_rows.gather([tensors[position] for position in given.sources])
@@ -62,10 +63,25 @@ def _operand(given: Input, tensors: list[Tensor], used: bool, saved: bool) -> Te
         # `weight_norm` leaves behind a weight whose autograd graph was freed long ago.
         return tensor.detach()
     # Backward reads the value from before the write-back.
-    return tensor.clone() if saved and given.is_written else tensor
+    if part.is_transformed and torch.is_grad_enabled():
+        is_copied = given.is_written or given.role in (Role.CARRY, Role.REBOUND) or may_be_written(tensor, given.role)
+    else:
+        is_copied = given.is_written and part.plan is not None
+    return tensor.clone() if is_copied else tensor
 
 
 def run(part: Part, runner: Runner, operands: list[Tensor], length: int) -> list[Tensor]:
+    if part.is_transformed:
+        return transform_levels.apply(runner.operation(operands), operands)
+    if (session := current_session()) is None:
+        return _untransformed(part, runner, operands, length)
+    operation = runner.operation(operands)
+    return session.marks.nested(
+        lambda: operation.graph, operands, lambda: _untransformed(part, runner, operands, length)
+    )
+
+
+def _untransformed(part: Part, runner: Runner, operands: list[Tensor], length: int) -> list[Tensor]:
     if part.plan is not None:
         return run_with_gradients(part, runner, operands, length)
     if _compat.is_exporting():

@@ -39,7 +39,7 @@ def apply(operation: Operation, operands: Sequence[Tensor]) -> list[Tensor]:
     elif level.kind == "Functionalize":
         fail(
             TraceError,
-            "A lowered loop or branch cannot run under `torch.func.functionalize`.\nUse `hopcompat.functionalize`.",
+            "A lowered loop or branch cannot run under the `torch.func` transform `functionalize`.\nUse `hopcompat.functionalize`.",
         )
     else:
         operands = [level.lift(operand) for operand in operands]

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import operator
-import weakref
 from collections.abc import Iterable, Sequence
 from typing import Literal
 
@@ -14,9 +13,6 @@ from hopcompat._ir.records import Branch, Loop, Record, inputs, is_inexact, nest
 
 Kind = Mode | Literal["lanes"]
 Flags = tuple[bool, ...]
-
-# Each level of nesting would otherwise repeat the search of the levels below it.
-_known: weakref.WeakKeyDictionary[Record, dict[tuple[Kind, Flags], tuple[Flags, Flags]]] = weakref.WeakKeyDictionary()
 
 
 def reached(graph: Graph, flags: Sequence[bool], kind: Kind) -> Flags:
@@ -48,10 +44,8 @@ def sources(rule: Rule, kind: Kind, count: int) -> range:
 
 def through(record: Record, flags: Sequence[bool], kind: Kind) -> tuple[Flags, Flags]:
     """The operands' flags, with every carry that comes to depend on a flagged one, and the results' flags."""
-    known, key = _known.setdefault(record, {}), (kind, tuple(flags))
-    if key not in known:
-        known[key] = _branch(record, *key) if isinstance(record, Branch) else _loop(record, *key)
-    return known[key]
+    key = kind, tuple(flags)
+    return record.once(key, lambda: _branch(record, *key) if isinstance(record, Branch) else _loop(record, *key))
 
 
 def positions(flags: Iterable[object]) -> list[int]:

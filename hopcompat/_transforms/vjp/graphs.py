@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -25,8 +24,6 @@ from hopcompat._transforms.walk import Functional, Walk, called, plain, transfor
 Optionals = Sequence[Tensor | None]
 # From a cotangent, or None, for each result to a gradient, or None, for each argument
 Pullback = Callable[[Optionals], Optionals]
-
-_plans: weakref.WeakKeyDictionary[Record, dict[tuple[Flags, bool], Plan]] = weakref.WeakKeyDictionary()
 
 
 @dataclass(eq=False)
@@ -96,7 +93,7 @@ class Vjp(Walk[Tracked]):
         tensors = [operand.value for operand in operands]
         if not any(flags):
             return [Tracked(value) for value in self.forward(node, lambda: (call_in_trace(record, tensors), []))[0]]
-        plan = _plan(record, given, self._keeps_products)
+        plan = record.once(("plan", given, self._keeps_products), lambda: _plan(record, given, self._keeps_products))
         values, saved = self.forward(node, lambda: plan.forward(tensors))
         length = tensors[record.carries].shape[0] if isinstance(record, Loop) and record.xs else 0
         made = [*map(Tracked, values, flags)]
@@ -109,16 +106,11 @@ class Vjp(Walk[Tracked]):
 
 
 def _plan(record: Record, flags: Flags, keeps_products: bool) -> Plan:
-    known = _plans.setdefault(record, {})
-    if (flags, keeps_products) not in known:
-        given = flags[isinstance(record, Branch) :]
-        graphs, vjps = zip(*[_differentiated(graph, given, keeps_products) for graph in record.graphs])
-        if isinstance(record, Branch):
-            plan = make_plan(Branch(graphs), vjps, None, keeps_products)
-        else:
-            plan = make_plan(dataclasses.replace(record, step=graphs[0]), vjps, record.checkpoints, keeps_products)
-        known[flags, keeps_products] = plan
-    return known[flags, keeps_products]
+    given = flags[1:] if isinstance(record, Branch) else flags
+    graphs, vjps = zip(*[_differentiated(graph, given, keeps_products) for graph in record.graphs])
+    if isinstance(record, Branch):
+        return make_plan(Branch(graphs), vjps, None, keeps_products)
+    return make_plan(dataclasses.replace(record, step=graphs[0]), vjps, record.checkpoints, keeps_products)
 
 
 def _differentiated(graph: Graph, flags: Flags, keeps_products: bool) -> tuple[Graph, Graph]:
