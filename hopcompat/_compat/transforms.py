@@ -92,17 +92,21 @@ def vmap_fallback_off() -> Iterator[None]:
 is_legacy_batched = _functorch.is_legacy_batchedtensor
 
 
-def _legacy_level() -> int:
-    torch._C._vmapmode_increment_nesting()
-    return torch._C._vmapmode_decrement_nesting()
+def legacy_level(tensor: Tensor) -> int | None:
+    """None if it has lanes at several. The thread that runs backward need not know which levels are open."""
+    return next((n for n in range(8) if not is_legacy_batched(torch._remove_batch_dim(tensor, n, 1, 0))), None)
 
 
-def legacy_unbatch(tensor: Tensor) -> tuple[Tensor, int | None]:
-    return (torch._remove_batch_dim(tensor, _legacy_level(), 1, 0), 0) if is_legacy_batched(tensor) else (tensor, None)
+def legacy_unbatch(tensor: Tensor, level: int) -> tuple[Tensor, int | None]:
+    return (torch._remove_batch_dim(tensor, level, 1, 0), 0) if is_legacy_batched(tensor) else (tensor, None)
 
 
-def legacy_batch(tensor: Tensor, dim: int | None) -> Tensor:
-    return tensor if dim is None else torch._add_batch_dim(tensor, dim, _legacy_level())
+def legacy_batch(tensor: Tensor, dim: int | None, level: int) -> Tensor:
+    return tensor if dim is None else torch._add_batch_dim(tensor, dim, level)
+
+
+def legacy_vmap_off() -> contextlib.AbstractContextManager[object]:
+    return torch._C._ExcludeDispatchKeyGuard(torch._C.DispatchKeySet(torch._C._parse_dispatch_key("VmapMode")))
 
 
 def in_dual_level() -> bool:

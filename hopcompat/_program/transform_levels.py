@@ -71,13 +71,13 @@ def _with_lanes(operation: Operation, operands: Sequence[Tensor], level: Level) 
 
 
 def _with_legacy_lanes(operation: Operation, operands: Sequence[Tensor]) -> list[Tensor]:
-    tensors, dims = zip(*map(transforms.legacy_unbatch, operands))
-    if any(map(transforms.is_legacy_batched, tensors)):
-        fail(
-            TraceError, "`is_grads_batched` and `vectorize` cannot be nested around a lowered loop.\nUse `torch.vmap`."
-        )
+    level, *others = {transforms.legacy_level(operand) for operand in operands if transforms.is_legacy_batched(operand)}
+    if level is None or others:
+        fail(TraceError, "`is_grads_batched` and `vectorize` do not nest around a lowered loop.\nUse `torch.vmap`.")
+    tensors, dims = zip(*[transforms.legacy_unbatch(operand, level) for operand in operands])
     batched, made = operation.vmap(tensors, dims, tensors[dims.index(0)].shape[0])
-    return [*map(transforms.legacy_batch, apply(batched, tensors), made)]
+    results = apply(batched, tensors)
+    return [transforms.legacy_batch(result, dim, level) for result, dim in zip(results, made)]
 
 
 def _differentiably(operation: Operation, operands: Sequence[Tensor], level: Level | None) -> list[Tensor]:

@@ -13,6 +13,7 @@ from torch.fx import Graph, Node
 
 from hopcompat import _compat
 from hopcompat._backends.compilers import Code, Compiler, interpreted
+from hopcompat._compat.transforms import legacy_vmap_off
 from hopcompat._ir.editing import call, call_record, placeholder
 from hopcompat._ir.hoisting import is_view
 from hopcompat._ir.marks import unmarked
@@ -71,7 +72,7 @@ class Operation:
         return self.make()
 
     def run(self, operands: Sequence[Tensor]) -> list[Tensor]:
-        with torch.no_grad():
+        with torch.no_grad(), legacy_vmap_off():
             return self._code(operands, ())
 
     @cached_property

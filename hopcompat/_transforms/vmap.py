@@ -33,7 +33,7 @@ class Lanes(NamedTuple):
 
 class Vmap(Walk[Lanes]):
     def __init__(self, size: Count) -> None:
-        self._size = size
+        self._size, self._is_empty = size, isinstance(size, int) and size == 0
 
     def spread(self, value: Lanes, dim: int = 0) -> Tensor:
         """With a value for each lane, along `dim`."""
@@ -47,6 +47,11 @@ class Vmap(Walk[Lanes]):
         tensors, dims = [value.tensor for value in arguments], tuple(value.dim for value in arguments)
         if all(dim is None for dim in dims):
             return [result if result is None else Lanes(result) for result in called(node, tensors)]
+        if self._is_empty:  # Some of torch's rules look at the first lane.
+            made = called(
+                node, [tensor if dim is None else tensor.sum(dim).to(tensor.dtype) for tensor, dim in arguments]
+            )
+            return [result if result is None else Lanes(self.spread(Lanes(result)), 0) for result in made]
         present: list[bool] = []
 
         def one_lane(*given: Tensor) -> Tensors:
@@ -156,6 +161,8 @@ class Vmap(Walk[Lanes]):
 
     def _borrowed(self, lanes: Tensor, values: list[Lanes]) -> list[Lanes]:
         """The other lanes get the values of the first of `lanes`, as constants."""
+        if self._is_empty:
+            return [value if value.dim is None else Lanes(self.spread(value), 0) for value in values]
         lender = lanes.to(torch.int32).argmax().reshape(1)
 
         def borrowed(tensor: Tensor) -> Lanes:
