@@ -18,8 +18,6 @@ P = ParamSpec("P")
 T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., object])
 
-# Fewer operators than this, between two loops, gain less from a compiler than its start costs.
-_LEAST_CALLS = 32
 # A function or module -> its programs, for each set of arguments that it was compiled with
 _programs = WeakIdKeyDictionary()
 
@@ -87,10 +85,12 @@ class _Around:
     __name__ = "hopcompat"
 
     def __call__(self, graph: torch.fx.GraphModule, inputs: list[object]) -> Callable[..., object]:
+        from hopcompat._backends.compilers import LEAST_CALLS
+
         calls = [node for node in graph.graph.nodes if node.op.startswith("call")]
         values = [*inputs, *(node.meta.get("example_value") for node in calls)]
         devices = {value.device.type for value in values if isinstance(value, Tensor)}
-        if len(calls) < _LEAST_CALLS and not self.options and devices <= {"cpu", "xla"}:
+        if len(calls) < LEAST_CALLS and not self.options:
             return graph.forward
         if "xla" in devices:
             return _compat.lookup_backend("openxla")(graph, inputs)

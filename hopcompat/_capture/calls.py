@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from hopcompat import _compat
-from hopcompat._capture import attention, sparse
+from hopcompat._capture import attention, cells, sparse
 from hopcompat._capture.escapes import Escapes
 from hopcompat._capture.session import Session
 from hopcompat._capture.variables import Role, Variable
@@ -49,6 +49,8 @@ class Calls(TorchFunctionMode):
             F.embedding_bag: partial(sparse.look_up, session, F.embedding_bag),
             attention.fused: attention.attention,
             torch.lstm: _lstm,
+            torch.lstm_cell: cells.lstm_cell,
+            torch.gru_cell: cells.gru_cell,
         }
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
