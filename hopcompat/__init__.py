@@ -19,6 +19,7 @@ from hopcompat._operators.branches import cond, switch
 from hopcompat._operators.layers import scan_layers
 from hopcompat._operators.scan import fori_loop, map, scan
 from hopcompat._operators.while_loop import while_loop
+from hopcompat._roll.entry import roll
 from hopcompat._tools.check import check
 from hopcompat._tools.explain import explain
 
@@ -42,6 +43,7 @@ __all__ = [
     "lowered",
     "map",
     "onnx",
+    "roll",
     "scan",
     "scan_body",
     "scan_layers",

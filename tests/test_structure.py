@@ -62,7 +62,7 @@ def test_private_torch_names_are_in_one_folder():
 
 def test_the_layout():
     folders = {path.name for path in ROOT.iterdir() if (path / "__init__.py").exists()}
-    assert folders == {*STAGES, "_compat", "_fx", "_interop"}
+    assert folders == {*STAGES, "_compat", "_fx", "_interop", "_roll"}
     assert not [module for module, path in FILES.items() if "unittest" in path.read_text()]
 
 

@@ -13,6 +13,7 @@ from torch.fx import Graph
 from hopcompat._call import Call
 from hopcompat._errors import HopCompatError, describe
 from hopcompat._operators.values import check_callable
+from hopcompat._roll import outcomes
 from hopcompat._tools import table
 
 if TYPE_CHECKING:
@@ -68,17 +69,23 @@ class Site:
 class Explanation:
     sites: list[Site]
     note: str = ""
+    loops: list[outcomes.Outcome] = field(default_factory=list)  # each Python loop that `roll` met
 
     def graph(self) -> str:
         """The pure graph of each site, as text."""
         return "\n\n".join(f"{site.title}\n{graph}" for site in self.sites for graph in site.graphs)
 
+    def _tables(self) -> list[tuple[str, list[list[str]]]]:
+        rows = [[o.kind, _short(o.line), o.operator or "stays Python", o.detail.partition("\n")[0]] for o in self.loops]
+        loops = [("Python loops", [["loop", "at", "becomes", "note"], *rows])] if rows else []
+        return loops + [(site.title, site.rows()) for site in self.sites]
+
     def __repr__(self) -> str:
-        parts = [f"{site.title}\n{table.as_text(site.rows())}" for site in self.sites] or ["No loop or branch."]
+        parts = [f"{title}\n{table.as_text(rows)}" for title, rows in self._tables()] or ["No loop or branch."]
         return "\n\n".join(parts + [self.note] * bool(self.note))
 
     def _repr_html_(self) -> str:
-        parts = [table.as_html(site.title, site.rows()) for site in self.sites]
+        parts = [table.as_html(title, rows) for title, rows in self._tables()]
         return "".join(
             parts + [table.as_html("", [[self.note or "No loop or branch."]])] * (bool(self.note) or not parts)
         )
@@ -108,7 +115,8 @@ def explain(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Explanation:
     closure, note = Closure([fn, args, kwargs], "self"), ""
     # Outside a loop anything goes, so only the loops' own errors count.
     try:
-        capture(Call("inline", "explain", [whole], index=torch.zeros(())), Scope(closure.names), closure.restore)
+        with outcomes.collecting() as loops:
+            capture(Call("inline", "explain", [whole], index=torch.zeros(())), Scope(closure.names), closure.restore)
     except HopCompatError as error:
         if error is not last.get("refusal"):
             raise
@@ -117,7 +125,8 @@ def explain(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Explanation:
         closure.restore()
     # Seen from `fn`, a tensor has its whole module path. A body may know it only as `f.weight`.
     names = {key: name for key, name in closure.names.items() if not name.startswith("self[")}
-    return Explanation([site for lowering in last["lowerings"] for site in _sites(lowering, 0, names)], note)
+    sites = [site for lowering in last["lowerings"] for site in _sites(lowering, 0, names)]
+    return Explanation(sites, note, list(loops.values()))
 
 
 def _sites(lowering: Lowering, depth: int, names: dict[int, str]) -> Iterator[Site]:
