@@ -23,6 +23,13 @@ Function = Callable[[list[Tensor], list[Tensor]], tuple[list[Tensor], Tree]]
 Kind = Literal["scan", "while", "branch", "inline", "trip", "probe"]
 
 
+class Ending(NamedTuple):
+    """What an operator does with its functions' result. A kept program is given each call's own `objects`."""
+
+    objects: Sequence[object]
+    finish: Callable[[Tree, Sequence[object]], Tree]  # It holds nothing of the user's.
+
+
 @dataclass
 class Call:
     """One use of an operator."""
@@ -43,6 +50,15 @@ class Call:
     first_trip: Function | None = None  # what to trace in the loop's place if its first trip changes a type
     met: tuple[Hashable, ...] = ()  # the states from which earlier trips changed one
     cause: str | None = None  # of a "trip": why the loop could not be traced whole
+    capture: Callable[..., Any] | None = None  # takes the place of `capture_with_assignments`, and gives the real call
+    length: int = 0  # of a scan without `xs`, whose rows are the layers' tensors and numbers
+    ending: Ending | None = None
+    note: str = ""  # for `explain`
+
+    @property
+    def trips(self) -> int:
+        """Of a scan."""
+        return self.xs[0].shape[0] if self.xs else self.length
 
     @property
     def repeats(self) -> bool:

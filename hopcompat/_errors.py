@@ -100,9 +100,12 @@ def fail(
 
 
 def warn_uncompiled(label: str, cause: str) -> None:
-    line = user_line()
-    message = f"`{label}` at {line} runs uncompiled, because {cause}."
-    filename, _, number = line.rpartition(":")
+    warn(f"`{label}` at {user_line()} runs uncompiled, because {cause}.")
+
+
+def warn(message: str) -> None:
+    """At the user's line."""
+    filename, _, number = user_line().rpartition(":")
     warnings.warn_explicit(message, UserWarning, filename, int(number) if number.isdigit() else 0, registry=_warned)
 
 

@@ -216,33 +216,6 @@ def test_branches_must_agree():
         hc.cond(ones() > 0, lambda x: (x, x), lambda x: (x, x.long()), (ones(2),))
 
 
-@pytest.mark.parametrize("mode", MODES)
-@pytest.mark.parametrize(
-    ("odd", "fragments"),
-    [
-        (lambda: nn.Sequential(nn.BatchNorm1d(3, eps=0.1), nn.Dropout(0.0)), ["layers[2].0.eps: 0.1", "1e-05"]),
-        (lambda: nn.Sequential(nn.BatchNorm1d(3), nn.Dropout(0.2)), ["layers[2].1.p: 0.2"]),
-        (lambda: nn.Sequential(nn.BatchNorm1d(3).eval(), nn.Dropout(0.0)), ["layers[2].0.training: False"]),
-        (lambda: nn.Sequential(nn.BatchNorm1d(4), nn.Dropout(0.0)), ["layers[2].0.weight: float32[4]"]),
-        (lambda: nn.Sequential(nn.BatchNorm1d(3), nn.Tanh()), ["layers[2].1: Tanh"]),
-    ],
-)
-def test_layers_that_differ(odd, fragments, mode):
-    layers = [nn.Sequential(nn.BatchNorm1d(3), nn.Dropout(0.0)) for _ in range(2)] + [odd()]
-    with mode(), refused(hc.ArgumentError, *fragments):
-        hc.scan_layers([layer.to(DEVICE) for layer in layers], ones(4, 3))
-
-
-def test_a_layer_that_comes_to_differ_after_compiling():
-    layers = nn.ModuleList(nn.BatchNorm1d(3) for _ in range(3)).to(DEVICE)
-    torch._dynamo.reset()
-    function = torch.compile(lambda x: hc.scan_layers(layers, x), backend="openxla" if ON_XLA else "aot_eager")
-    function(ones(4, 3))
-    layers[2].eval()
-    with refused(hc.ArgumentError, "layers[2].training: False"):
-        function(ones(4, 3))
-
-
 def test_what_is_missing_is_named_with_the_command(monkeypatch):
     monkeypatch.setenv("CXX", "no-such-compiler")
     with refused(hc.SetupError, "no-such-compiler", "apt install g++"):

@@ -95,13 +95,13 @@ class Closure:
         self.numbers: list[Slot] = []  # the user's own that hold an int or a shape
         self._undo: list[Callable[[], Iterable[Change]]] = []
         self._queue = collections.deque((root, name) for root in roots)
-        self._alive = []
+        self.objects: list[object] = []  # Held, so that their ids stay theirs.
         with _compat.disable_torch_function():
             while self._queue:  # breadth first, so that each thing gets its shortest name
                 value, name = self._queue.popleft()
                 if id(value) not in self.names:
                     self.names[id(value)] = name
-                    self._alive.append(value)
+                    self.objects.append(value)
                     self._visit(value, name)
 
     def restore(self) -> list[Change]:

@@ -172,9 +172,10 @@ def _entry(site: _Site, request: Request, call: Call, sizes: Sizes, compiler: Co
     if sizes.symbols and any(part.failure is not None for part in staged.program.parts):
         raise TypeError("The body's backward may have failed on a symbol.")
     site.sees_length |= staged.sees_length
-    length: Count = sizes.shapes.get(id(call.xs[0]), call.xs[0].shape)[0] if call.xs else 0
+    length: Count = sizes.shapes.get(id(call.xs[0]), call.xs[0].shape)[0] if call.xs else staged.length
     hidden = None  # the symbol for a length that the body knows nothing of
-    if isinstance(length, int) and length > 1 and not (is_fixed or ran.reads_strides or staged.sees_length):
+    is_seen = is_fixed or ran.reads_strides or staged.sees_length or not call.xs
+    if isinstance(length, int) and length > 1 and not is_seen:
         length = hidden = sizes.symbol(length)
     try:
         guard = make_guard(request.given, staged, ran, sizes, hidden)

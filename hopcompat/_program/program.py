@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from hopcompat._call import Tree
 from hopcompat._capture.assignments import Assigned
 from hopcompat._capture.closure import Slot
 from hopcompat._capture.variables import Role
@@ -21,6 +22,7 @@ class Arguments(NamedTuple):
 
     tensors: list[Tensor]
     places: list[Slot]  # where the body assigns
+    objects: Sequence[object] = ()  # for the program's `finish`
 
 
 @dataclass(frozen=True, eq=False)
@@ -60,4 +62,5 @@ class Program:
     rows: int | None  # that of a tensor whose length is a scan's
     result: Layout
     assigned: tuple[Assigned, ...] = ()  # for each of the arguments' places
+    finish: Callable[[Tree, Sequence[object]], Tree] | None = None  # from the call's `Ending`
     cause: str | None = None  # If it is a loop's first trip, why the loop could not be traced whole.

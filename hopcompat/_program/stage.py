@@ -49,6 +49,7 @@ class Staged(NamedTuple):
     arguments: Arguments
     touched: list[Tensor]  # the closed-over tensors that the body looked at, if only for their shape
     scanned: Sequence[Tensor]
+    length: int  # of a scan without `xs`
 
     @property
     def sees_length(self) -> bool:
@@ -73,11 +74,13 @@ def stage(call: Call, names: dict[int, str] | None = None, sizes: Sizes | None =
 def _stage(call: Call, names: dict[int, str] | None, sizes: Sizes | None) -> Staged:
     known = sizes or Sizes()
     with _context.beneath_transforms():
-        found = capture_with_assignments(call, names, known.example, known.tracing)
+        found = (call.capture or capture_with_assignments)(call, names, known.example, known.tracing)
         with known.tracing():
             cutter = _Cutter(found.call, found.captured, is_compiled=sizes is not None)
             program = replace(cutter.program(), assigned=tuple(found.assigned), cause=call.cause)
-    return Staged(program, Arguments(cutter.tensors, found.places), found.touched, call.xs)
+    objects, finish = found.call.ending or ((), None)
+    arguments = Arguments(cutter.tensors, found.places, objects)
+    return Staged(replace(program, finish=finish), arguments, found.touched, call.xs, found.call.length)
 
 
 def result_types(function: Callable[[], Tree], label: str, device: torch.device) -> tuple[list[Spec], Layout]:
@@ -152,7 +155,7 @@ class _Cutter:
             return None
 
         # A loop that makes no trip, or a branch that leaves it alone, hands on what it was given.
-        may_pass = not call.xs or (isinstance(length := call.xs[0].shape[0], int) and length == 0)
+        may_pass = isinstance(call.trips, int) and call.trips == 0
         flags = tuple(
             any(output in trace.differentiable for trace in traces)
             or (isinstance(output, Variable) and output.requires_grad and may_pass)

@@ -30,7 +30,8 @@ def write_back(
 ) -> tuple[list[Tensor], Tree]:
     """Returns the user's own carries, and the functions' result."""
     if program.cause is None:
-        return _write_back(program, arguments, new, returned)
+        carries, result = _write_back(program, arguments, new, returned)
+        return carries, result if program.finish is None else program.finish(result, arguments.objects)
     before = [(slot, slot.get()) for slot in arguments.places]
     written = [arguments.tensors[i] for target in new if target.role is Role.CAPTURED for i in target.sources]
     copies = [] if _compat.is_tracing() else [tensor.detach().clone() for tensor in written]

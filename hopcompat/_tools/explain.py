@@ -44,6 +44,7 @@ class Site:
     graphs: tuple[Graph, ...] = field(repr=False)
     runs_as: str = ""  # under `hopcompat.compile`: "C++", "Inductor" or "XLA". A nested site is part of its outermost.
     torch_calls: tuple[str, ...] = ()  # the operators that the C++ hands to torch, forward and backward
+    note: str = ""
 
     def names(self, role: str) -> list[str]:
         return [item.name for item in self.items if item.role == role]
@@ -55,6 +56,7 @@ class Site:
             f"{self.carried_bytes:,} bytes carried, {self.saved_bytes:,} saved for backward"
             f"{f'. Compiled, it runs as {self.runs_as}' if self.runs_as else ''}"
             f"{', and calls torch for ' if self.torch_calls else ''}{', '.join(self.torch_calls)}"
+            f"{f'. {self.note}' if self.note else ''}"
         )
 
     def rows(self) -> list[list[str]]:
@@ -148,7 +150,7 @@ def _sites(lowering: Lowering, depth: int, names: dict[int, str]) -> Iterator[Si
         name = names.get(id(variable.source), variable.name) if variable.role is Role.CAPTURED else variable.name
         items.append(Item(role, name, describe(like).removesuffix(" on meta"), like.nbytes, tuple(writes)))
     items.sort(key=lambda item: ["carry", "xs", "written", "rebound", "read"].index(item.role))
-    saved = 0 if lowering.plan is None else lowering.plan.saved_bytes(call.xs[0].shape[0] if call.xs else 0)
+    saved = 0 if lowering.plan is None else lowering.plan.saved_bytes(call.trips)
     yield Site(
         call.label,
         lowering.line,
@@ -158,6 +160,7 @@ def _sites(lowering: Lowering, depth: int, names: dict[int, str]) -> Iterator[Si
         saved,
         lowering.record.graphs,
         *(() if depth else _how(lowering)),
+        note=call.note,
     )
     for trace in traces:
         for inner in trace.inner:
@@ -172,7 +175,7 @@ def _how(lowering: Lowering) -> tuple[str, tuple[str, ...]]:
     from hopcompat._program.sizes import Sizes
 
     call, sizes = lowering.call, Sizes()
-    part = CompiledPart(lowering.part, call.index_device, sizes, call.xs[0].shape[0] if call.xs else 0, interpreted)
+    part = CompiledPart(lowering.part, call.index_device, sizes, call.trips, interpreted)
     if (choice := Fastest({}).choice(part.forward_graph)) != "C++":
         return choice, ()
     has_backward = lowering.plan is not None and lowering.part.failure is None

@@ -53,4 +53,4 @@ def make_guard(
 
 def _match(check: Check, given: tuple[object, ...]) -> Match | str:
     found = check(given)
-    return found if isinstance(found, str) else Match(Arguments(found[0], found[1]), found[2])
+    return found if isinstance(found, str) else Match(Arguments(*found[:-1]), found[-1])

@@ -40,7 +40,7 @@ class Tensors:
     @functools.cached_property
     def counted(self) -> dict[tuple[int, object], tuple[Form, list[Tensor]]]:
         """By holder and key, the places whose numbers are carried, each with the operands that were made of it."""
-        program, (tensors, places) = self._staged.program, self._staged.arguments
+        program, (tensors, places, _) = self._staged.program, self._staged.arguments
         operands = (tensors[carry.sources[0]] for carry in program.carries if carry.role is Role.REBOUND)
         carried = [(slot, form) for slot, (form, results) in zip(places, program.assigned) if results is None]
         held = [(slot, form, list(itertools.islice(operands, len(form.changing)))) for slot, form in carried]
@@ -81,12 +81,14 @@ class Tensors:
             source.require(f"{variable}.storage_offset() == {tensor.storage_offset()}", name)
 
     def arguments(self) -> str:
-        """The code for the program's tensors and places. The walk is over."""
-        source, program, (tensors, places) = self._source, self._staged.program, self._staged.arguments
+        """The code for the program's tensors, places and objects. The walk is over."""
+        source, program, (tensors, places, objects) = self._source, self._staged.program, self._staged.arguments
         if any(source.variable(tensor) is None for tensor in tensors):
             raise Unguardable(
                 "its body reads a tensor that no variable, attribute or item leads to. Close over that tensor"
             )
+        if any(source.variable(value) is None for value in objects):
+            raise Unguardable("its body changes or stores an object that no variable, attribute or item leads to")
         for place in places:
             if source.variable(place.holder) is None:
                 raise Unguardable(f"its body assigns `{place.name}`, which no variable, attribute or item leads to")
@@ -101,4 +103,5 @@ class Tensors:
             f"Slot({source.constant(p.name)}, {source.variable(p.holder)}, {source.constant(p.key)}, {p.is_buffer})"
             for p in places
         ]
-        return f"[*{listed(map(source.variable, tensors))}], [*{listed(slots)}]"
+        found = [listed(map(source.variable, values)) for values in (tensors, objects)]
+        return f"[*{found[0]}], [*{listed(slots)}], {found[1]}"
