@@ -12,7 +12,7 @@ from hopcompat._call import Tree
 from hopcompat._capture import generator, sparse
 from hopcompat._capture.session import current_session
 from hopcompat._capture.variables import Role
-from hopcompat._ir.records import Branch
+from hopcompat._ir.records import Branch, Loop
 from hopcompat._program import layer_rows, transform_levels
 from hopcompat._program.autograd import Runner, Traced, may_be_written, run_with_gradients
 from hopcompat._program.program import Arguments, Input, Part, Program
@@ -25,9 +25,10 @@ def execute(program: Program, arguments: Arguments, runners: Sequence[Runner] = 
     """The final carries, and the functions' result: stacked for a scan. `runners` has one for each part, or none."""
     new: Values = {}
     returned: list[Tensor] = []
-    length = 0 if program.rows is None else arguments.tensors[program.rows].shape[0]
     for part, runner in zip(program.parts, runners or [Traced(part) for part in program.parts]):
-        results = run(part, runner, bind(program, part, arguments.tensors, new), length)
+        operands, record = bind(program, part, arguments.tensors, new), part.record
+        length = operands[record.carries].shape[0] if isinstance(record, Loop) and record.xs else 0
+        results = run(part, runner, operands, length)
         new.update({target: result for target, result in zip(part.outputs, results) if target is not None})
         returned = [result for target, result in zip(part.outputs, results) if target is None]
     return write_back(program, arguments, new, returned)
@@ -52,6 +53,8 @@ def _operand(given: Input, tensors: list[Tensor], used: bool, part: Part) -> Ten
         return layer_rows.gather([tensors[position] for position in given.sources])
     if given.role is Role.CONSTANT:
         return torch.tensor(given.literal, dtype=dtype, device=device).reshape(given.spec.shape)
+    if given.role is Role.ROW and not given.sources:  # numbers in which layers differ
+        return torch.tensor(given.literal, dtype=dtype, device=device).reshape(len(given.literal), *given.spec.shape)
     if given.role is Role.SEED:
         return generator.first_seed(given.literal, device)
     if given.role is Role.CHECK:
