@@ -32,14 +32,14 @@ class Batched(NamedTuple):
     rows: Any  # how many one step gives a product
 
 
-def batched(loop: Loop, length: Any) -> Batched | None:
+def batched(loop: Loop, length: Any, *, only_sums: bool = False) -> Batched | None:
     """None if the step has no such product."""
     step = with_records(loop.step, lambda graph: graph)
     loop, n, end = Loop(step, loop.carries, loop.xs, loop.unroll), loop.carries, loop.carries + loop.xs
     arguments, results, invariant = inputs(step), outputs(step), invariants(loop)
-    early = _early_products(loop, invariant)
+    early = [] if only_sums else _early_products(loop, invariant)
     late = {i: y for i, y in enumerate(results) if i >= n and len(y.users) == 1 and _has_weights(y, invariant)}
-    late = {i: y for i, y in late.items() if y not in early}
+    late = {i: y for i, y in late.items() if y not in early and not only_sums}
     with step.inserting_before(next(iter(reversed(step.nodes)))):
         sums = {i: factors for i in range(n) if (factors := _split_sum(step, arguments[i], results, i))}
     if not early and not late and not sums:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import dataclasses
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -11,9 +13,9 @@ from torch.fx import Graph
 from hopcompat._ir.batching import batched
 from hopcompat._ir.editing import call, inline, results_of, with_records
 from hopcompat._ir.hoisting import hoist
-from hopcompat._ir.records import Loop, inputs, outputs, spec
+from hopcompat._ir.records import Loop, Spec, inputs, outputs, spec
 from hopcompat._ir.simplify import simplified
-from hopcompat._ir.sizes import example_bytes
+from hopcompat._ir.sizes import example, example_bytes
 
 aten = torch.ops.aten
 
@@ -30,6 +32,39 @@ def optimized(graph: Graph, *, batches: bool = True) -> Graph:
             if batches and loop.xs:
                 _batch(graph, node)
     return simplified(graph)
+
+
+def with_sums_afterwards(scan: Loop, operands: Sequence[Spec]) -> Graph | None:
+    """The scan, and then one product for each sum of products that it carried. None if there is none, or no room.
+
+    Under `vmap` such a sum is a weight's gradient for each lane, which every step would read and write.
+    """
+    step = with_records(scan.step, lambda graph: graph)
+    for node in list(step.find_nodes(op="call_function", target=aten.mul.Tensor)):
+        _as_outer_product(step, node)
+    plan = batched(
+        dataclasses.replace(scan, step=simplified(step)), length := operands[scan.carries].shape[0], only_sums=True
+    )
+    if plan is None or example(length) * sum(map(example_bytes, plan.stacked)) > _MOST_MEMORY * sum(
+        map(example_bytes, operands)
+    ):
+        return None
+    for product in plan.graph.find_nodes(op="call_function", target=aten.addbmm.default):
+        _as_one_product(plan.graph, product)
+    return plan.graph
+
+
+def _as_outer_product(graph: Graph, mul: Any) -> None:
+    """The gradient of a matrix that multiplies a vector is a column times a row."""
+    like = spec(mul)
+    if len(like.shape) != 2 or len(mul.all_input_nodes) != 2:
+        return
+    column, row = mul.args
+    expected = like._replace(shape=(like.shape[0], 1)), like._replace(shape=like.shape[1:])
+    if str((spec(column), spec(row))) == str(expected):
+        with graph.inserting_before(mul):
+            row = call(graph, spec(row).stacked(1), aten.unsqueeze.default, row, 0)
+        mul.target, mul.args = aten.mm.default, (column, row)
 
 
 def _batch(graph: Graph, node: Any) -> None:

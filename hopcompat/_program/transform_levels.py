@@ -39,7 +39,7 @@ def apply(operation: Operation, operands: Sequence[Tensor]) -> list[Tensor]:
     elif level.kind == "Functionalize":
         fail(
             TraceError,
-            "A lowered loop or branch cannot run under the `torch.func` transform `functionalize`.\nUse `hopcompat.functionalize`.",
+            "The `torch.func` transform `functionalize` cannot take a lowered loop.\nUse `hopcompat.functionalize`.",
         )
     else:
         operands = [level.lift(operand) for operand in operands]

@@ -10,20 +10,24 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Callable, Sequence
 from functools import cache, partial
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor
 from torch.fx import Graph, Node
+from torch.fx.node import map_arg
 
 from hopcompat._compat.transforms import vmap_fallback_off
 from hopcompat._ir.marks import STOP, Custom, Refused, Rule
+from hopcompat._ir.optimize import with_sums_afterwards
 from hopcompat._ir.records import Branch, Count, Loop, Record, Spec, is_inexact, outputs, spec
 from hopcompat._ir.tracer import call_in_trace, mark_in_trace, trace_pure
 from hopcompat._transforms import build
 from hopcompat._transforms.build import Tensors
 from hopcompat._transforms.dependence import Flags, through
-from hopcompat._transforms.walk import Functional, Walk, called, plain, transformable
+from hopcompat._transforms.walk import Functional, Operator, Walk, called, plain, transformable
+
+aten = torch.ops.aten
 
 
 class Lanes(NamedTuple):
@@ -52,10 +56,12 @@ class Vmap(Walk[Lanes]):
                 node, [tensor if dim is None else tensor.sum(dim).to(tensor.dtype) for tensor, dim in arguments]
             )
             return [result if result is None else Lanes(self.spread(Lanes(result)), 0) for result in made]
+        if node.target is aten.index_select.default and dims[1] is None and spec(node).shape:
+            return [_selected(arguments[0], cast(int, node.args[1]), tensors[1])]
         present: list[bool] = []
 
         def one_lane(*given: Tensor) -> Tensors:
-            results = called(node, given, transformable(node))
+            results = called(node, given, _by_rows(node) or transformable(node))
             present[:] = [result is not None for result in results]
             return [result for result in results if result is not None]
 
@@ -105,6 +111,10 @@ class Vmap(Walk[Lanes]):
         given, made = through(record, [value.dim is not None for value in operands], "lanes")
         if not any(given):
             return [Lanes(result) for result in call_in_trace(record, [value.tensor for value in operands])]
+        if isinstance(record, Loop) and record.xs and record.checkpoints is None and not node.meta.get("batched"):
+            graph = with_sums_afterwards(record, map_arg(node.args, spec))
+            if graph is not None:
+                return self(graph, operands)
         if isinstance(record, Loop):
             stop_apart = given[0] and not record.xs
             return self._until_all_stop(record, operands) if stop_apart else self._loop(record, operands, given, made)
@@ -170,6 +180,22 @@ class Vmap(Walk[Lanes]):
             return Lanes(_where(lanes, tensor, mark_in_trace(STOP, [lent])[0] if is_inexact(lent) else lent), 0)
 
         return [value if value.dim is None else borrowed(self.spread(value)) for value in values]
+
+
+def _by_rows(node: Node) -> Operator | None:
+    """With torch's own rules the lanes would become columns, or each would be a product of its own."""
+    if node.target is aten.mv.default:
+        return lambda matrix, vector: (vector.unsqueeze(0) @ matrix.t()).squeeze(0)
+    if node.target is aten.dot.default and spec(node).dtype in (torch.float32, torch.float64):
+        return lambda a, b: (a * b).sum()
+    return None
+
+
+def _selected(value: Lanes, dim: int, index: Tensor) -> Lanes:
+    """The same rows of every lane. Torch would gather them element by element."""
+    assert value.dim is not None
+    dim %= value.tensor.dim() - 1
+    return Lanes(value.tensor.index_select(dim + (dim >= value.dim), index), value.dim)
 
 
 def _unflatten(tensors: Tensors, flags: Flags, dim: int = 0) -> list[Lanes]:

@@ -96,7 +96,8 @@ def test_max_steps_counts_for_each_lane(target):
             return torch.vmap(count)(torch.tensor([0.0, 9.0], device=DEVICE)).tolist()
 
     assert run(4) == [4, 11]
-    pytest.raises(hc.StepLimitError, run, 3).match("max_steps=3")
+    with pytest.raises(hc.StepLimitError, match="max_steps=3"):
+        run(3)
 
 
 @pytest.mark.parametrize("dims", [(0, None, None), (None, 2, None), (None, None, 1), (1, 1, 2)], ids=str)

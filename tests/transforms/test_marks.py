@@ -270,4 +270,5 @@ def test_a_write_into_part_of_a_detached_tensor_is_refused_and_a_clone_mends_it(
     if clones:
         agree(program, leaves())
     else:
-        pytest.raises(hc.GradientError, agree, program, leaves()).match("part of a detached tensor")
+        with pytest.raises(hc.GradientError, match="part of a detached tensor"):
+            agree(program, leaves())
