@@ -27,6 +27,7 @@ class Run:
     padded: Packed
     mask: Tensor | None = None  # which of the rows are items, if not all are
     newest: Sequence[Any] = ()  # the list's newest items when the run was added, which a mask would hide
+    idle: tuple[int, int] = 0, 0  # how many rows of zeros, at the start and at the end, are no items
     # The items that the user's code holds, and so may write to, by position: each with its versions
     lent: dict[int, tuple[Packed, list[int]]] = field(default_factory=dict)
 
@@ -36,6 +37,9 @@ class Run:
             mask = self.mask if _compat.is_tracing() or self.mask.device.type != "xla" else self.mask.cpu()
             positions = mask.nonzero()[:, 0]
             self.padded, self.mask = self.padded.map(lambda rows: rows.index_select(0, positions.to(rows.device))), None
+        if any(self.idle):
+            start, length = self.idle[0], self.length
+            self.padded, self.idle = self.padded.map(lambda rows: rows.narrow(0, start, length)), (0, 0)
         for position, (item, versions) in self.lent.items():
             if [*map(_compat.version, item.tensors)] != versions:
                 pairs = zip(self.padded.tensors, item.tensors)
@@ -47,7 +51,12 @@ class Run:
     def length(self) -> Any:
         if self.mask is not None and current_session() is not None:
             return Number(self.mask.sum(), "the length of a list")
-        return self.rows.tensors[0].shape[0]
+        return self.with_idle.tensors[0].shape[0] - sum(self.idle)
+
+    @property
+    def with_idle(self) -> Packed:
+        """Export would assume of the length without idle rows that it is neither 0 nor 1."""
+        return self.padded if any(self.idle) else self.rows
 
     def lend(self, position: int, item: Packed) -> None:
         self.lent[self._from_the_end(position)] = item, [*map(_compat.version, item.tensors)]
@@ -58,6 +67,9 @@ class Run:
 
     def item(self, position: Any) -> Any:
         """A copy: in Python, a write to one item leaves the others alone."""
+        if any(self.idle) and type(position) is int:
+            row = position + self.idle[0] if position >= 0 else position - self.idle[1]
+            return unpack(self.padded.map(lambda tensor: tensor[row].clone()), "an item")
         rows = self.rows
         if type(position) is int and (held := self.lent.get(self._from_the_end(position))):
             return unpack(held[0], "an item")
@@ -75,13 +87,14 @@ class Run:
 
     def flipped(self) -> Run:
         run = Run(self.padded.map(lambda rows: rows.flip(0)), None if self.mask is None else self.mask.flip(0))
+        run.idle = self.idle[::-1]
         run.lent = {self._from_the_end(-1 - position): held for position, held in self.lent.items()}
         return run
 
 
 def as_run(part: object, name: str, device: torch.device) -> Run:
     if type(part) is Run:
-        return Run(part.rows) if part.lent else part
+        return Run(part.rows) if part.lent or any(part.idle) else part
     run = Run(pack(part, f"{name}[-1]", device).map(lambda tensor: tensor[None]))
     if not run.padded.tensors:
         raise Opaque(f"An item of `{name}` holds no tensor or number. Add such items outside the loop.")
@@ -267,34 +280,52 @@ def backwards(value: Any) -> Any:
 
 
 def stacked(items: Items, dim: int = 0) -> Tensor | None:
-    """`torch.stack(items, dim)` in one copy at most. None if it is not that simple, as for an error."""
+    """`torch.stack(items, dim)` in one copy. Like the next two, None where torch itself must decide, or raise."""
     pieces = _pieces(items)
-    if pieces is None or not -pieces[0].dim() <= dim < pieces[0].dim():
+    if not pieces or not -pieces[0].dim() <= dim < pieces[0].dim() or not _are_alike(pieces):
         return None
-    return torch.cat([piece.movedim(0, dim) for piece in pieces], dim).contiguous()
+    return _without_idle(torch.cat([piece.movedim(0, dim) for piece in pieces], dim), dim, items).contiguous()
 
 
 def concatenated(items: Items, dim: int = 0) -> Tensor | None:
-    pieces = _pieces(items, are_alike=False)
-    if pieces is None or any(not 1 - piece.dim() <= dim < piece.dim() - 1 for piece in pieces):
+    pieces = _pieces(items)
+    if not pieces or any(not 1 - piece.dim() <= dim < piece.dim() - 1 for piece in pieces):
         return None
     dim %= pieces[0].dim() - 1
+    if _are_alike(pieces):
+        return stacked(items, dim).flatten(dim, dim + 1)  # type: ignore[union-attr]
+    pieces = [part.rows.tensors[0] if type(part) is Run else part[None] for part in items.parts]
     return torch.cat([piece.movedim(0, dim).flatten(dim, dim + 1) for piece in pieces], dim)
 
 
-def summed(items: Items, start: Any = 0) -> Tensor | None:
-    if (pieces := _pieces(items, are_alike=False)) is None or any(piece.dtype == torch.bool for piece in pieces):
+def summed(items: Items, start: Any = 0) -> Any:
+    if not (pieces := _pieces(items)) or any(piece.dtype == torch.bool for piece in pieces):
         return None
-    return sum((piece.sum(0, dtype=piece.dtype) for piece in pieces), start)  # type: ignore[no-any-return]
+    return sum((piece.sum(0, dtype=piece.dtype) for piece in pieces), start)
 
 
-def _pieces(items: Items, are_alike: bool = True) -> list[Tensor] | None:
-    """Tensors whose rows are the items, if those are tensors and there is one."""
-    pieces = []
+def _pieces(items: Items) -> list[Tensor]:
+    """Tensors whose rows are the items. There are none unless those are tensors, and there is one."""
+    if not all(
+        part.padded.form == BARE_TENSOR if type(part) is Run else isinstance(part, Tensor) for part in items.parts
+    ):
+        return []
+    pieces = [part.with_idle.tensors[0] if type(part) is Run else part[None] for part in items.parts]
+    return [] if all(statically_known_true(piece.shape[0] == 0) for piece in pieces) else pieces
+
+
+def _are_alike(pieces: Sequence[Tensor]) -> bool:
+    return all(piece.shape[1:] == pieces[0].shape[1:] for piece in pieces)
+
+
+def _without_idle(rows: Tensor, dim: int, items: Items) -> Tensor:
+    if not any(type(part) is Run and any(part.idle) for part in items.parts):
+        return rows
+    positions = numbers = torch.arange(items.length(), device=rows.device)
+    start = 0
     for part in items.parts:
-        if not (part.padded.form == BARE_TENSOR if type(part) is Run else isinstance(part, Tensor)):
-            return None
-        pieces.append(part.rows.tensors[0] if type(part) is Run else part[None])
-    if all(statically_known_true(piece.shape[0] == 0) for piece in pieces):
-        return None
-    return None if are_alike and any(piece.shape[1:] != pieces[0].shape[1:] for piece in pieces) else pieces
+        end = start + (part.length if type(part) is Run else 1)
+        if type(part) is Run:
+            positions = positions + part.idle[0] * (numbers >= start) + part.idle[1] * (numbers >= end)
+        start = end
+    return rows.index_select(dim, positions)

@@ -11,12 +11,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.utils import checkpoint
 
 from hopcompat import _compat, _context
 from hopcompat._assertions import ensure
 from hopcompat._capture.numbers import Number, as_tensor
 from hopcompat._capture.session import current_session
-from hopcompat._errors import WRITES_XS, HopCompatError, SetupError, StateError
+from hopcompat._errors import WRITES_XS, AssumptionError, HopCompatError, SetupError, StateError
 from hopcompat._operators.routing import device_of, lowers
 from hopcompat._operators.scan import scan
 from hopcompat._operators.while_loop import while_loop
@@ -44,6 +45,7 @@ class Plan(NamedTuple):
     shared: frozenset[str] = frozenset()
     cause: str | None = None  # why it stays Python
     is_quiet: bool = False
+    may_raise: bool = False  # whether the cause may be an error that the Python loop raises too
 
 
 # For the programs of a compiled function, the plan of each loop, so that a warm call traces nothing
@@ -109,9 +111,9 @@ class _Loop:
                 return
             try:
                 return self._roll(plan)
-            except (SetupError, Warning):
-                raise
             except Exception as error:
+                if isinstance(error, (SetupError, Warning)) or type(error).__module__ == checkpoint.__name__:
+                    raise  # `checkpoint` ends a recomputation with an exception.
                 plan = self._amended(plan, error)
             if plan.cause is None:
                 plans[key] = plan
@@ -133,13 +135,12 @@ class _Loop:
         if plan.has_slices and self._site.subscripts and (writes_row or isinstance(error, SharesSlice)):
             return plan._replace(has_slices=False)
         is_early = plan.apart < (MOST_APART if isinstance(error, (Differs, IndexError)) else 1)
-        if is_early and not isinstance(error, outcomes.NotRolled):
+        if is_early and not isinstance(error, (outcomes.NotRolled, AssumptionError)):
             return plan._replace(apart=plan.apart + 1)
-        if not self._ends_on_tensor:
-            return plan._replace(cause=outcomes.cause_of(error))
-        if isinstance(error, (HopCompatError, Unrollable)) and not isinstance(error, RuntimeError):
-            raise outcomes.refusal(self._site, outcomes.cause_of(error), ends_on_tensor=True) from error
-        raise error
+        is_refusal = isinstance(error, (HopCompatError, Unrollable)) and not isinstance(error, RuntimeError)
+        if not is_refusal and self._ends_on_tensor and _compat.is_tracing():
+            raise error
+        return plan._replace(cause=outcomes.cause_of(error), may_raise=not is_refusal)
 
     # In Python
 
@@ -197,17 +198,19 @@ class _Loop:
                 break
 
     def _fall_back(self, plan: Plan) -> None:
-        cause = plan.cause or ""
+        def report() -> None:
+            if plan.is_quiet and not branches.is_traced(self._going):
+                outcomes.note(self._site, None, plan.cause or "")
+            else:
+                outcomes.stays_python(self._site, plan.cause or "", self._ends_on_tensor)
 
-        def check() -> None:
-            if self._ends_on_tensor and (not plan.is_quiet or branches.is_traced(self._going)):
-                raise outcomes.refusal(self._site, cause, ends_on_tensor=True)
-
-        if plan.is_quiet:
-            outcomes.note(self._site, None, cause)
+        rest = itertools.islice(self._sequence, self._done, None)
+        if plan.may_raise:
+            self.in_python(rest)
+            report()
         else:
-            outcomes.stays_python(self._site, cause, self._ends_on_tensor)
-        self.in_python(itertools.islice(self._sequence, self._done, None), check)
+            report()
+            self.in_python(rest, after_each=report)  # A trip may show that a tensor decides on the end.
 
     # Rolled
 
@@ -312,7 +315,7 @@ class _Loop:
         targets = {part.subscript.collector: part for part in found.values()}
         for growing in trip.lists:
             if growing.name in outputs:
-                run = _flattened(outputs[growing.name], length if padding else None, final)
+                run = _flattened(outputs[growing.name], padding, final)
                 if growing.name in targets:
                     slices.write(targets[growing.name], run)
                 else:
@@ -326,15 +329,16 @@ def _padding(length: Count) -> int:
     return next((extra for extra in range(MOST_APART + 2) if statically_known_true(length + extra >= 2)), 2)
 
 
-def _flattened(output: Output, length: Count | None, final: State) -> Run:
+def _flattened(output: Output, padding: int, final: State) -> Run:
     """From the items of each trip to all items."""
 
     def flat(tensor: Tensor) -> Tensor:
-        tensor = tensor if length is None else tensor.narrow(0, 0, length)
         return tensor.squeeze(1) if statically_known_true(tensor.shape[1] == 1) else tensor.flatten(0, 1)
 
     run = Run(output.rows.map(flat), None if output.mask is None else flat(output.mask))
-    if (holder := unpack(output.holder, "")) in final and run.mask is None:
+    if padding and run.mask is None:
+        run.idle = 0, padding * output.rows.tensors[0].shape[1]
+    elif (holder := unpack(output.holder, "")) in final and run.mask is None:
         run.lend(-1, final[holder])
     return run
 
@@ -362,8 +366,9 @@ class _Counting:
         return self.trip.__code__
 
     def __call__(self, carry: State, item: Packed, left: Tensor | None) -> tuple[State, Packed, Tensor | None]:
+        carry = self.trip(carry, {"item": item})[0]
         following = Packed([number + step for number, step in zip(item.tensors, self.steps)], item.form)
-        return self.trip(carry, {"item": item})[0], following, None if left is None else left - 1
+        return carry, following, None if left is None else left - 1
 
     def goes_on(self, carry: State, item: Packed, left: Tensor | None) -> Tensor:
         going = self.trip.site.going

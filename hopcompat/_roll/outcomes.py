@@ -72,15 +72,11 @@ def cause_of(error: Exception) -> str:
     return str(error) if is_ours else f"Tracing it raised {type(error).__name__}: {error}"
 
 
-def refusal(site: Site, cause: str, ends_on_tensor: bool) -> NotRolled:
-    need = "its end depends on a tensor" if ends_on_tensor else "of `strict=True`"
-    return NotRolled(f"The loop at {site.line} must be rolled, because {need}, but it cannot be.\n{cause}")
-
-
 def stays_python(site: Site, cause: str, ends_on_tensor: bool = False) -> None:
     """Raises if it may not."""
     if ends_on_tensor or current.policy.strict:
-        raise refusal(site, cause, ends_on_tensor)
+        need = "its end depends on a tensor" if ends_on_tensor else "of `strict=True`"
+        raise NotRolled(f"The loop at {site.line} must be rolled, because {need}, but it cannot be.\n{cause}")
     note(site, None, cause)
     if current.outcomes is None and site.line not in current.policy.warned:
         filename, _, number = site.line.rpartition(":")

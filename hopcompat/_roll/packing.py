@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from hopcompat import _trees
 from hopcompat._capture.numbers import DTYPES, Number, as_tensor, kind_of
 from hopcompat._capture.session import current_session
 from hopcompat._compat import pytree
@@ -107,7 +108,7 @@ def pack(value: object, name: str, device: torch.device) -> Packed:
     """Numbers go to `device`."""
     if isinstance(value, Tensor):
         return Packed([value], BARE_TENSOR)
-    values, structure = pytree.tree_flatten(value, is_leaf=lambda leaf: isinstance(leaf, torch.Size))
+    values, structure = _trees.flatten(value, is_leaf=lambda leaf: isinstance(leaf, torch.Size))
     tensors: list[Tensor] = []
     leaves: list[str | Constant] = []
     for leaf in values:
@@ -126,7 +127,7 @@ def pack(value: object, name: str, device: torch.device) -> Packed:
 
 def gathered(parts: Sequence[Packed]) -> Packed:
     """The tuple of their values."""
-    form = pytree.tree_structure(tuple(_joined(part.form, [0] * len(part.form.leaves)) for part in parts))
+    form = _trees.flatten(tuple(_joined(part.form, [0] * len(part.form.leaves)) for part in parts))[1]
     leaves = tuple(leaf for part in parts for leaf in part.form.leaves)
     return Packed([tensor for part in parts for tensor in part.tensors], Form(form, leaves))
 

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import builtins
 import dis
 import functools
+import inspect
 import sys
 import threading
 from collections.abc import Callable
@@ -12,7 +14,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
+from hopcompat import _context
 from hopcompat._compat.roll import MODULE_CALL, MODULE_CALL_WITH_HOOKS
 from hopcompat._program.guard import footprint
 from hopcompat._roll import items, outcomes, sequences, substitutes
@@ -45,6 +49,9 @@ _JOINING: dict[int, Callable[..., Tensor | None]] = {
     id(sum): items.summed,
     **{id(function): items.concatenated for function in (torch.cat, torch.concat, torch.concatenate)},
 }
+_DECORATORS = ("contextlib", "torch.utils._contextlib", "torch.amp.autocast_mode")
+_HIGHER_ORDER = ("hopcompat._operators", "torch._functorch", "torch.utils.checkpoint")
+_ASYNC = inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 _OWN_CELL = CellType(sys.modules[__name__])
 _lock = threading.Lock()
 # By the id of the original code, which is kept alive: the converted code, or why there is none
@@ -55,7 +62,9 @@ def reach(function: Any) -> Any:
     """What to call in the place of `function`."""
     kind = type(function)
     if kind is FunctionType:
-        return _function(function) if _is_users(function) or _hands_on(function) else function
+        if _is_users(function) or _hands_on(function):
+            return _function(function)
+        return functools.partial(_with_reached, function) if _takes_functions(function) else function
     if kind is MethodType:
         inner = function.__func__
         is_container = getattr(inner, "__name__", "") == "forward" and _holds_users_code(function.__self__)
@@ -64,6 +73,8 @@ def reach(function: Any) -> Any:
     if kind is BuiltinFunctionType or kind is type:
         return _builtin(function)
     if kind is functools.partial:
+        if function is builtins.min or function is builtins.max:  # Export has put these in their place.
+            return _builtin(function.keywords["real_callable"]) if outcomes.current.in_trip else function
         return functools.partial(reach(function.func), *function.args, **function.keywords)
     call = getattr(kind, "__call__", None)  # noqa: B004
     if type(call) is FunctionType and _is_users(call):
@@ -121,9 +132,6 @@ def _function(function: FunctionType) -> FunctionType:
     return new
 
 
-_ASYNC = 0x80 | 0x200
-
-
 def _report_missing(code: CodeType, error: NoSource) -> None:
     if "range" in code.co_names and any(step.opname == "FOR_ITER" for step in dis.get_instructions(code)):
         site = Site("for", f"{code.co_filename}:{code.co_firstlineno}")
@@ -155,13 +163,26 @@ def _hands_on(function: FunctionType) -> bool:
     """Whether it is torch's or Python's, and calls the user's code. Its calls are converted, but not its loops."""
     if function is MODULE_CALL or function is MODULE_CALL_WITH_HOOKS:
         return True
-    inner = vars(function).get("__wrapped__")
-    is_decorator = function.__globals__.get("__name__") in (
-        "contextlib",
-        "torch.utils._contextlib",
-        "torch.amp.autocast_mode",
-    )
-    return is_decorator and inner is not None
+    return "__wrapped__" in vars(function) and function.__globals__.get("__name__") in _DECORATORS
+
+
+def _takes_functions(function: FunctionType) -> bool:
+    return str(function.__module__).startswith(_HIGHER_ORDER)
+
+
+def _with_reached(function: FunctionType, *arguments: Any, **options: Any) -> Any:
+    if function is checkpoint and arguments:
+        # Backward calls it again, and must save the same tensors.
+        switches = {name: getattr(_context.switches, name) for name in ("lowered", "programs", "after_break")}
+        policy, inner = outcomes.current.policy, reach(arguments[0])
+
+        def recomputed(*arguments: Any, **options: Any) -> Any:
+            with _context.setting(**switches), outcomes.setting(policy=policy):
+                return inner(*arguments, **options)
+
+        return function(recomputed, *arguments[1:], **options)
+    reached = [reach(value) if type(value) in (FunctionType, MethodType) else value for value in arguments]
+    return function(*reached, **options)
 
 
 def _holds_users_code(value: object) -> bool:

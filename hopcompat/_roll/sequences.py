@@ -106,7 +106,7 @@ class Rows(Counted):
 
 def _taken(positions: Range | Tensor, tensor: Tensor) -> Tensor:
     if isinstance(positions, Tensor):
-        return tensor.index_select(0, positions.to(tensor.device))
+        return tensor.index_select(0, positions.to(tensor.device).clamp(0, tensor.shape[0] - 1))
     return window(tensor, positions).flip(0) if positions.step < 0 else window(tensor, positions)
 
 

@@ -68,10 +68,17 @@ def _lie_in(positions: Range, length: Any) -> bool:
 
 def write(target: Slice, values: Run) -> None:
     """Do, for all trips at once, what `out[:, t] = y` does."""
-    (tensor,), (rows,), positions = target.rows.packed.tensors, values.rows.tensors, target.rows.positions
+    (tensor,), (rows,), positions = target.rows.packed.tensors, values.with_idle.tensors, target.rows.positions
     shape = rows.shape[1:][max(rows.dim() - tensor.dim(), 0) :]
     rows = rows.reshape(rows.shape[0], *[1] * (tensor.dim() - 1 - len(shape)), *shape)
-    window(tensor, positions).copy_(rows.flip(0) if positions.step < 0 else rows)
+    if not any(values.idle):
+        window(tensor, positions).copy_(rows.flip(0) if positions.step < 0 else rows)
+        return
+    offsets = torch.arange(tensor.shape[0], device=tensor.device) - positions.start
+    trips = offsets // positions.step
+    is_written = (trips * positions.step == offsets) & (trips >= 0) & (trips < positions.count)
+    rows = rows.to(tensor.device, tensor.dtype).index_select(0, trips.clamp(0, rows.shape[0] - 1))
+    tensor.copy_(torch.where(is_written.reshape(-1, *[1] * (tensor.dim() - 1)), rows, tensor))
 
 
 def indexed(
