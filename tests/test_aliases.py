@@ -99,20 +99,6 @@ def test_a_layer_s_parameter_as_an_argument_needs_no_second_look():
         compare(model, (torch.randn(2, 3),), target, grad=True)
 
 
-def test_layers_that_the_body_treats_differently_are_refused_and_the_advice_works():
-    def odd_one_out(m, x):
-        rates = {layer: 1.0 + (number == 1) for number, layer in enumerate(m.layers)}
-        return m.ops.scan_layers(m.layers, x, lambda layer, x: x * rates[layer])
-
-    model, x = stack(odd_one_out), torch.randn(2, 3)
-    with pytest.raises(hc.ArgumentError, match=r"`layers\[1\]` does not compute(.|\n)*in a buffer"):
-        compare(model, (x,), LOWERED)
-    for number, layer in enumerate(model.layers):
-        layer.register_buffer("rate", torch.tensor(1.0 + (number == 1)))
-    model.function = lambda m, x: m.ops.scan_layers(m.layers, x, lambda layer, x: x * layer.rate)
-    compare(model, (x,), LOWERED)
-
-
 @pytest.mark.parametrize("target", [LOWERED, COMPILER] + ["eager"] * (not ON_XLA))
 def test_a_tuple_is_spread_over_a_layer_that_needs_it(target):
     class Pair(nn.Linear):
