@@ -20,7 +20,7 @@ from torch import nn
 import hopcompat as hc
 from hopcompat._backends import cpp
 from hopcompat._backends.cpp import store, toolchain
-from hopcompat._transforms.vjp import build
+from hopcompat._transforms import build
 
 pytestmark = on_cpu
 ROOT = os.path.dirname(os.path.dirname(hc.__file__))

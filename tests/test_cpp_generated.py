@@ -13,7 +13,7 @@ from cpp_harness import assert_agree, compiled, on_cpu, traced
 from hopcompat._ir.evaluate import evaluate
 from hopcompat._ir.optimize import optimized
 from hopcompat._ir.records import Branch
-from hopcompat._transforms.vjp import build
+from hopcompat._transforms import build
 
 pytestmark = on_cpu
 aten = torch.ops.aten

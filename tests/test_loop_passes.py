@@ -11,7 +11,7 @@ import hopcompat as hc
 from hopcompat._ir.evaluate import evaluate
 from hopcompat._ir.optimize import optimized
 from hopcompat._ir.records import all_nodes
-from hopcompat._transforms.vjp import build
+from hopcompat._transforms import build
 
 pytestmark = [on_cpu, pytest.mark.usefixtures("float64")]
 

@@ -7,11 +7,13 @@ set. A draw's seed is their sum, so a restored state gives the same draws again,
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterable
+import sys
+from collections.abc import Iterable, Iterator
+from types import FrameType
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, default_generator
 from torch.fx import Node
 
 from hopcompat import _compat
@@ -92,6 +94,26 @@ class Generator:
                 "Keep it in a local variable or on an `autograd.Function`'s `ctx`.",
             )
 
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        """Refuses calls of torch's own generator under another name. Only a profiler sees them."""
+        names = self._session.scope.names
+        held = {id(real) for real in (default_generator, *torch.cuda.default_generators) if id(real) in names}
+
+        def notice(frame: FrameType, event: str, called: object) -> None:
+            owner = id(getattr(called, "__self__", None)) if event == "c_call" else None
+            if owner in held and not frame.f_globals.get("__name__", "").startswith(("hopcompat.", "torch.")):
+                self._session.refuse(StateError, acts_once(f"`{names[owner]}`, torch's own generator"))
+
+        if not held or sys.getprofile() is not None:
+            yield
+            return
+        sys.setprofile(notice)
+        try:
+            yield
+        finally:
+            sys.setprofile(None)
+
     def end_trip(self) -> None:
         """Hand the seeds on to the next trip."""
         streams = ("cpu", "cuda") if torch.cuda.is_available() else ("cpu",)
@@ -126,6 +148,13 @@ class Generator:
         return self._saved.get(node)
 
 
+def acts_once(what: str) -> str:
+    return (
+        f"The body uses {what}, which would act once, while tracing, and not once a trip.\n"
+        "Use `torch.manual_seed`, `torch.random.fork_rng`, `torch.get_rng_state` and `torch.set_rng_state`."
+    )
+
+
 def first_seed(effect: Effect, device: torch.device) -> Tensor:
     """A seed from torch's generator, which stays as it was if the body leaves it so."""
     # Export and the compilers record no state of the generator.
@@ -149,7 +178,7 @@ def pass_on(effect: Effect, last_seed: Tensor) -> None:
         elif stream == "cuda":
             torch.cuda.manual_seed_all(_unspread(int(last_seed)))
         else:
-            torch.default_generator.manual_seed(_unspread(int(last_seed)))
+            default_generator.manual_seed(_unspread(int(last_seed)))
 
 
 def _enclosing() -> Generator | None:

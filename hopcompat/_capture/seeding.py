@@ -9,6 +9,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
+from hopcompat._capture.generator import acts_once
 from hopcompat._capture.session import current_session
 from hopcompat._compat.capture import unseen_seeders
 from hopcompat._errors import StateError
@@ -19,11 +20,7 @@ HIDDEN = object()  # as a replacement, it takes an attribute away
 def _refuse(what: str, *_: object, **__: object) -> NoReturn:
     session = current_session()
     assert session is not None
-    session.refuse(
-        StateError,
-        f"The body uses {what}, which would act once, while tracing, and not once a trip.\n"
-        "Use `torch.manual_seed`, `torch.random.fork_rng`, `torch.get_rng_state` and `torch.set_rng_state`.",
-    )
+    session.refuse(StateError, acts_once(what))
 
 
 class _DefaultGenerator:

@@ -70,6 +70,16 @@ def run(record: Record, operands: Sequence[Tensor]) -> list[Tensor]:
     return results
 
 
+def refusing_late_gradients(
+    record: Record, operands: Sequence[Tensor], results: dict[int, Tensor]
+) -> dict[int, Tensor]:
+    """`results`, by their positions. Backward raises where it would fail an operand that had no grad at export."""
+    if not results or not has_backward():
+        return results
+    lost = gradients.lost_operands(record, operands, results)
+    return {position: gradients.refusing_backward(result, lost[position]) for position, result in results.items()}
+
+
 @dataclass(frozen=True)
 class Exported(Operators):
     counts: bool = False  # whether every scan becomes a `while_loop`

@@ -72,6 +72,19 @@ def misleading_results(record: Record, operands: Sequence[Tensor], *, scans_redr
     return [position for position, value in enumerate(results) if _Value.MISLEADING in value]
 
 
+def lost_operands(record: Record, operands: Sequence[Tensor], results: dict[int, Tensor]) -> dict[int, list[Tensor]]:
+    """For each result, the operands without grad whose gradient would be wrong if they came to require it."""
+    lost: dict[int, list[Tensor]] = {position: [] for position in results}
+    for number, operand in enumerate(operands):
+        if _is_inexact(operand) and not operand.requires_grad:
+            alone = [_Value.TRACKED if i == number else _Value.PLAIN for i in range(len(operands))]
+            values = _follow_record(record, alone, scans_redraw=False)
+            for position, result in results.items():
+                if (_Value.MISLEADING if result.requires_grad else _Value.TRACKED) in values[position]:
+                    lost[position].append(operand)
+    return lost
+
+
 def _follow_record(record: Record, operands: list[_Value], scans_redraw: bool) -> list[_Value]:
     if isinstance(record, Branch):
         redraws = scans_redraw or len(record.graphs) > 1
