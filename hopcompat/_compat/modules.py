@@ -15,9 +15,13 @@ def buffers_of(module: torch.nn.Module) -> dict[str, Any]:
     return module._buffers
 
 
+def submodules_of(module: torch.nn.Module) -> dict[str, Any]:
+    return module._modules
+
+
 # The dicts in a module's `__dict__` whose keys read as the module's attributes.
 MODULE_TABLES = ("_parameters", "_buffers", "_modules")
-FORWARD_HOOKS = ("_forward_pre_hooks", "_forward_hooks")
+CALL_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 # A recurrent layer rebuilds these whenever its weights are swapped, as export swaps them.
 MODULE_CACHES = frozenset({"_flat_weights", "_flat_weight_refs"})
 

@@ -1,124 +1,156 @@
-"""A stack of layers as one call: a step that applies one layer, and the tensors that each trip swaps in."""
+"""A stack as one call for Dynamo, which reads one layer. All must hold the same, but for tensors' values."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import inspect
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any
 
-import torch
 from torch import Tensor, nn
 
-from hopcompat._call import Call, Function, Tree
-from hopcompat._errors import ArgumentError, StateError, describe, fail
+from hopcompat import _compat, _context
+from hopcompat._call import Call, Tree
+from hopcompat._errors import ArgumentError, describe, fail
+from hopcompat._interop import export_buffers
 from hopcompat._operators import likeness
-from hopcompat._operators.likeness import Path, at, put
-from hopcompat._operators.values import Carry
+from hopcompat._operators.carry import Carry
+from hopcompat._operators.likeness import PLAIN, Comparison, Path
 
-Apply = Callable[[nn.Module, Tree], Tree]
+Layer = Callable[..., Tree]
+Apply = Callable[[Layer, Tree], Tree]
 Table = list[list[Tensor]]  # for each tensor of a layer, that of each layer
 
+_ONLY_US = "Only `hopcompat.compile` can compile that."
 
-def call_of(layers: list[nn.Module], apply: Apply, arguments: object, carry: Carry, trips: Tensor) -> Call:
-    paths = _tensor_paths(layers)
-    table = [[at(layer, path) for layer in layers] for path in paths]
 
-    def step_of(number: int) -> Function:
-        layer = layers[number]
+def modules_of(layer: Layer) -> list[nn.Module]:
+    return list(layer.modules()) if isinstance(layer, nn.Module) else []
 
-        def step(state: list[Tensor], _: list[Tensor]) -> tuple[list[Tensor], dict[Path, Tensor]]:
-            new = carry.unpack((apply(layer, carry.pack(state)[0]),))
-            assigned = {}
-            for path, column in zip(paths, table):
-                before, after = column[number], at(layer, path)
-                if after is before or not isinstance(after, Tensor):  # The lowering reports the second.
-                    continue
-                # The hook-based `spectral_norm` leaves its last weight behind when the layer is moved or cast.
-                if before.shape != after.shape or len([other for other in column if other is before]) > 1:
-                    fail(
-                        StateError,
-                        f"The layer assigns `layer{likeness.show(path)}`, which layers share or whose type changes.\n"
-                        f"  before: {describe(before)}\n  after:  {describe(after)}\nWrite it with `copy_` instead.",
-                    )
-                assigned[path] = after
-                put(layer, path, before)
-            return new, assigned
 
-        return step
+def required_arguments(layers: Sequence[Layer]) -> tuple[str, ...]:
+    try:
+        parameters = inspect.signature(getattr(layers[0], "forward", layers[0])).parameters.values()
+    except ValueError:  # It is built in.
+        return ()
+    return tuple(p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD and p.default is p.empty)
 
-    template, columns = _swapped(layers, arguments, paths, table, step_of, carry)
+
+def call_of(layers: list[Layer], apply: Apply, arguments: object, carry: Carry, trips: Tensor) -> Call:
+    paths = _tensor_paths(layers, arguments)
+    table = [[_at(layer, path) for layer in layers] for path in paths]
+    layer = layers[0]
+
+    def step(state: list[Tensor], _: list[Tensor]) -> tuple[list[Tensor], dict[Path, Tensor]]:
+        new = carry.unpack((apply(layer, carry.pack(state)[0]),))
+        assigned = {}
+        for path, column in zip(paths, table):
+            before, after = column[0], _at(layer, path)
+            if after is before or not isinstance(after, Tensor):  # The lowering reports the second.
+                continue
+            if before.shape != after.shape or len([other for other in column if other is before]) > 1:
+                name = f"`layer{likeness.show(path)}`, {describe(before)}"
+                fail(ArgumentError, f"The layer assigns {name}, which layers share or whose shape changes. {_ONLY_US}")
+            assigned[path] = after
+            _put(layer, path, before)
+        return new, assigned
+
+    columns = _columns(table)
     return Call(
-        "scan",
-        "scan_layers",
-        [step_of(template)],
-        carry.tensors,
-        [trips],
-        columns,
-        carry_names=carry.names(),
-        xs_names=["(layer)"],
-        template=template,
+        "scan", "scan_layers", [step], carry.tensors, [trips], columns, carry_names=carry.names(), xs_names=["(layer)"]
     )
 
 
-def _swapped(
-    layers: list[nn.Module],
-    arguments: object,
-    paths: tuple[Path, ...],
-    table: Table,
-    step_of: Callable[[int], Function],
-    carry: Carry,
-) -> tuple[int, Table]:
-    """Which layer to trace, and for each tensor that differs between trips, the one of each trip."""
-    if torch.compiler.is_dynamo_compiling():
-        from hopcompat._interop.dynamo_effects import untraced
-
-        if untraced(_is_reached_twice, layers, arguments):
-            fail(ArgumentError, "The body reaches a layer a second way. Only `hopcompat.compile` can compile that.")
-        return 0, _columns(paths, table, 0)
-    from hopcompat._operators.counterparts import paired, reached_twice
-
-    reached = reached_twice(layers, [arguments])
-    template = min(set(range(len(layers))) - reached.keys(), default=len(layers) - 1)
-    columns = {id(column[template]): list(column) for column in _columns(paths, table, template)}
-    for number, pairs in paired(step_of, carry.tensors, template, reached).items() if reached else ():
-        for key, (ours, theirs) in pairs.items():
-            columns.setdefault(key, [ours] * len(layers))[number] = theirs
-    return template, [column for column in columns.values() if len(set(map(id, column))) > 1]
+def assign(layers: list[Layer], assigned: dict[Path, Tensor]) -> None:
+    """Give each layer its row of what the step assigned."""
+    for path, stacked in assigned.items():
+        for layer, value in zip(layers, stacked.unbind()):
+            if _context.loses_assignments() and _is_buffer(layer, path):
+                # An exported program keeps a write to a buffer, but loses an assignment.
+                export_buffers.assign(_at(layer, path), value, partial(_put, layer, path))
+            else:
+                _put(layer, path, value.clone())
 
 
-def _is_reached_twice(layers: list[nn.Module], arguments: list[object]) -> bool:
-    from hopcompat._operators.counterparts import reached_twice
+def _tensor_paths(layers: list[Layer], arguments: object) -> tuple[Path, ...]:
+    from hopcompat._interop.dynamo_effects import untraced
 
-    return bool(reached_twice(layers, arguments))
-
-
-def _tensor_paths(layers: list[nn.Module]) -> tuple[Path, ...]:
-    if not torch.compiler.is_dynamo_compiling():
-        message, tensors, plain = likeness.survey(layers)
-    else:
-        from hopcompat._interop.dynamo_effects import untraced
-
-        message, tensors, plain = untraced(likeness.survey, layers)
-        # Reading the plain values makes Dynamo guard them, so that a later `layers[3].eval()` is seen.
-        for path in plain if not message else ():
-            expected = at(layers[0], path)
-            if any([at(layer, path) != expected for layer in layers[1:]]):
-                message = f"The layers differ in `layer{likeness.show(path)}`, and only the first is traced."
+    if not all([isinstance(layer, nn.Module) for layer in layers]):
+        fail(ArgumentError, f"A layer is not a module. {_ONLY_US}")
+    message, tensors, plain = untraced(_survey, layers, arguments)
+    # Reading the plain values makes Dynamo guard them, so that a later `layers[3].eval()` is seen.
+    for path in plain if not message else ():
+        expected = _at(layers[0], path)
+        if any([_at(layer, path) != expected for layer in layers[1:]]):
+            message = f"The layers differ in `layer{likeness.show(path)}`."
     if message:
-        fail(ArgumentError, message)
+        fail(ArgumentError, f"{message} {_ONLY_US}")
     return tensors
 
 
-def _columns(paths: tuple[Path, ...], table: Table, template: int) -> Table:
-    """For each tensor of the template that not all layers share, its counterpart in each."""
+def _survey(layers: list[Layer], arguments: list[object]) -> tuple[str, tuple[Path, ...], tuple[Path, ...]]:
+    """A complaint or "", the paths of a layer's tensors, and those of its plain values."""
+    from hopcompat._operators.stack.reach import Reach
+
+    leaves = list(_leaves(layers[0], (), ()))
+    tensors = {path: value for path, value in leaves if isinstance(value, Tensor)}
+    distinct = list({id(layer): layer for layer in layers}.values())
+    reach, message = Reach(distinct, arguments), ""
+    for layer in distinct[1:]:
+        comparison = Comparison()
+        if (difference := comparison.difference(layers[0], layer)) is not None:
+            message = f"The layers differ: {difference}."
+        elif not reach.separates(comparison.pairs):
+            message = "The body reaches a layer a second way."
+        elif not _swapped(comparison) <= set(map(id, tensors.values())):
+            message = "Each layer has a function with tensors of its own."
+    return message, tuple(tensors), tuple(path for path, _ in leaves if path not in tensors)
+
+
+def _swapped(comparison: Comparison) -> set[int]:
+    return {ours for ours, theirs in comparison.pairs.items() if isinstance(theirs, Tensor) and ours != id(theirs)}
+
+
+def _leaves(value: Any, path: Path, above: tuple[int, ...]) -> Iterator[tuple[Path, Any]]:
+    if isinstance(value, (Tensor, *PLAIN)) or (type(value) is tuple and all(isinstance(v, PLAIN) for v in value)):
+        yield path, value
+    elif id(value) not in above:
+        children: list[tuple[Any, Any]] = []
+        if isinstance(value, (list, tuple, dict)):
+            children = [
+                ((key,), item) for key, item in (value.items() if isinstance(value, dict) else enumerate(value))
+            ]
+        elif isinstance(value, nn.Module):
+            children = list(likeness.attributes(value).items())
+        elif likeness.is_record(value) and not callable(value):
+            children = list(vars(value).items())
+        for step, child in children:
+            yield from _leaves(child, (*path, step), (*above, id(value)))
+
+
+def _columns(table: Table) -> Table:
+    """For each tensor of the first layer that not all layers share, its counterpart in each."""
     columns: Table = []
-    for position, column in enumerate(table):
-        earlier = [i for i in range(position) if table[i][template] is column[template]]
-        if earlier and any([a is not b for a, b in zip(column, table[earlier[0]])]):
-            names = [f"`layers[{template}]{likeness.show(paths[i])}`" for i in (earlier[0], position)]
-            fail(
-                ArgumentError,
-                f"{names[0]} and {names[1]} are one tensor, but in another layer they are two.\n"
-                "Tie them in every layer, or in none.",
-            )
-        if not earlier and any([tensor is not column[0] for tensor in column]):
+    for column in table:
+        is_new = not any([other[0] is column[0] for other in columns])
+        if is_new and any([tensor is not column[0] for tensor in column]):
             columns.append(column)
     return columns
+
+
+def _at(value: Any, path: Path) -> Any:
+    for step in path:
+        value = getattr(value, step) if isinstance(step, str) else value[step[0]]
+    return value
+
+
+def _put(layer: Layer, path: Path, value: Tensor) -> None:
+    if isinstance(path[-1], str):
+        setattr(_at(layer, path[:-1]), path[-1], value)
+    else:
+        _at(layer, path[:-1])[path[-1][0]] = value
+
+
+def _is_buffer(layer: Layer, path: Path) -> bool:
+    holder = _at(layer, path[:-1])
+    return isinstance(holder, nn.Module) and path[-1] in _compat.buffers_of(holder)
