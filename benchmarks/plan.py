@@ -11,7 +11,7 @@ LARGE = "lstm-1024"
 SIX_LOOPS = [name for name in RECURRENT if name != LARGE]
 OTHERS = ["cell", "mnist", "stack", "decode"]
 WORKLOADS = [*SIX_LOOPS, LARGE, *OTHERS]
-SECTIONS = [*WORKLOADS, "cold", "overheads", "first-call", "scaling", "checkpoints"]
+SECTIONS = [*WORKLOADS, "cold", "overheads", "first-call", "scaling", "checkpoints", "transforms"]
 DEFAULT_SECTIONS = [*WORKLOADS, "cold", "overheads"]
 
 OURS = "hopcompat.compile"
@@ -63,6 +63,13 @@ def ratios(device: str) -> Iterator[Ratio]:
     yield Ratio("first-call", "time on cell at 16 steps, unrolled over rolled", "call", pair)
     pair = job("cell", steps=4096), job("cell", steps=16)
     yield Ratio("first-call", "first call on cell, 4,096 steps over 16", "first", pair)
+    for name, what in (("per-sample", "per-sample gradients of a GRU"), ("solver", "a batched while_loop solver")):
+        yield Ratio("transforms", f"{what}, speed over JAX's", "call", (job(name, "jax"), job(name)))
+    for how, what in (("forward", "jvp of grad"), ("backward", "two backwards")):
+        pair = job("curvature", how=how), job("curvature", how="gradient")
+        yield Ratio("transforms", f"Hessian-vector product by {what}, time over one gradient's", "call", pair)
+    pair = job("curvature", "jax", how="forward"), job("curvature", "jax", how="gradient")
+    yield Ratio("transforms", "the same in JAX, by jvp of grad", "call", pair)
     if device != "cpu":
         return
     four = tuple(job("rows", steps=steps, rows=rows) for rows in (10_000, 1_000) for steps in (60_000, 20_000))

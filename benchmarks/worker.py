@@ -21,6 +21,7 @@ from torch.utils import _pytree as pytree
 import hopcompat as hc
 from benchmarks.plan import Job
 from benchmarks.recurrent import RECURRENT, Recurrent
+from benchmarks.transforms import TRANSFORMED
 from benchmarks.workloads import WORKLOADS
 
 TURN = 0.05  # seconds
@@ -49,8 +50,10 @@ def contender(name: str, model: Any, device: str) -> Callable[[Any], Any]:
 
 def prepare(name: str, model: Any, device: str, train: bool) -> Callable[[], tuple[Any, Any]]:
     if name == "jax":
-        from benchmarks import recurrent_jax, with_jax
+        from benchmarks import recurrent_jax, transforms_jax, with_jax
 
+        if isinstance(model, tuple(TRANSFORMED.values())):
+            return transforms_jax.prepare(model, train)
         return (recurrent_jax if isinstance(model, Recurrent) else with_jax).prepare(model, train)
     wait = torch.cuda.synchronize if device == "cuda" else lambda: None
     if device == "xla":
@@ -112,7 +115,7 @@ def build(job: Job) -> Any:
     if job.workload in RECURRENT:
         kind, sizes = RECURRENT[job.workload]
         return kind(*sizes)
-    return WORKLOADS[job.workload](**dict(job.sizes))
+    return (WORKLOADS | TRANSFORMED)[job.workload](**dict(job.sizes))
 
 
 class WarmUp(Recurrent):

@@ -229,7 +229,8 @@ def test_a_tangent_is_carried_unless_the_body_makes_it(role, grad):
         if role in ROLES:
             assert_same(tangent(hc), tangent(plain))
         else:
-            pytest.raises(hc.GradientError, tangent, hc).match("a tangent that `make_dual` gave it")
+            with pytest.raises(hc.GradientError, match="a tangent that `make_dual` gave it"):
+                tangent(hc)
 
 
 LOOKUPS = {
