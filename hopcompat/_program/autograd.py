@@ -76,10 +76,12 @@ class Lowered(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, run: _Run, *operands: Tensor) -> tuple[Tensor, ...]:
         assert run.part.plan is not None
-        results, saved = run.runner.forward([operand.detach() for operand in operands])
         read = run.part.plan.operands_read
         given = [None] * (len(operands) - len(run.part.inputs)) + [*run.part.inputs]
         kept = [_snapshot(tensor, i, given[i]) if i in read else None for i, tensor in enumerate(operands)]
+        # `torch.compile` moves a copy that forward does not use into backward, which is after the write.
+        used = [t if k is None else k for t, k in zip(operands, kept)] if _compat.is_compiling() else operands
+        results, saved = run.runner.forward([operand.detach() for operand in used])
         ctx.run, ctx.count, ctx.others = run, len(operands), {}
         if transforms.has_saved_tensor_hooks():  # They decide what stays in memory, and check no versions.
             kept = [tensor if snapshot is None else snapshot for tensor, snapshot in zip(operands, kept)]

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from hopcompat import _compat
+from hopcompat._backends.stock import export
 from hopcompat._call import Tree
 from hopcompat._capture import generator, sparse
 from hopcompat._capture.session import current_session
@@ -92,7 +93,10 @@ def _untransformed(part: Part, runner: Runner, operands: list[Tensor], length: i
         is_frozen = not any([operand.requires_grad for operand in operands])
         state = [target is not None and target.role in (Role.CAPTURED, Role.LAYER) for target in part.outputs]
         kept = [flag or (is_frozen and not is_state) for flag, is_state in zip(part.differentiable, state)]
-        return [
+        results = [
             r if keep or not r.is_floating_point() else r.detach() for r, keep in zip(runner.forward(operands)[0], kept)
         ]
+        returned = {} if is_frozen else {i: result for i, result in enumerate(results) if not state[i]}
+        guarded = export.refusing_late_gradients(part.record, operands, returned)
+        return [guarded.get(i, result) for i, result in enumerate(results)]
     return runner.forward([operand.detach() if operand.requires_grad else operand for operand in operands])[0]
