@@ -269,7 +269,7 @@ class Closure:
         elif isinstance(value, np.ndarray) and value.size <= _MAX_ITEMS and value.dtype != object:
             read, write = value.copy, functools.partial(np.copyto, value)
         elif isinstance(value, torch.Generator) and value.device.type == "cpu":
-            read, write = (lambda: value.get_state().numpy()), (lambda state: value.set_state(torch.from_numpy(state)))
+            read, write = functools.partial(_state_of, value), functools.partial(_set_state, value)
         elif isinstance(value, types.GeneratorType):
             read = functools.partial(_position, value)
         elif isinstance(value, itertools.count):
@@ -294,6 +294,16 @@ def _is_number(value: object) -> bool:
     if type(value) in (tuple, torch.Size):
         return all(type(item) is int for item in value)  # type: ignore[attr-defined]
     return type(value) is int
+
+
+def _state_of(generator: torch.Generator) -> np.ndarray:
+    with _compat.outer_modes_off():  # those of a body around this one
+        return generator.get_state().numpy()
+
+
+def _set_state(generator: torch.Generator, state: np.ndarray) -> None:
+    with _compat.outer_modes_off():
+        generator.set_state(torch.from_numpy(state))
 
 
 def _position(generator: Any) -> Any:

@@ -95,6 +95,7 @@ class Session(Tracer):
             torch.autograd.set_multithreading_enabled(False),
             _autocast_cache_off(),
             _compat.assignment_hook_off(),
+            self.generator.watching(),
             *self._interceptors,
         ]
 
