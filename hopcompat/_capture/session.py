@@ -31,15 +31,24 @@ class Scope:
         self.names, self.example = names, example
         self.by_key: dict[Any, Variable] = {}
         self.keyed_random = False
+        self._enclosing = current_session()
 
     def captured(self, tensor: Tensor) -> Variable:
         if id(tensor) not in self.by_key:
             name, like = self.names.get(id(tensor), "a closed-over tensor"), self.example(tensor)
-            tracked = _compat.tracked_layer(tensor)
+            tracked = self.tracked(tensor)
             self.by_key[id(tensor)] = Variable(
                 Role.CAPTURED, name, Spec.of(like), tensor, like.stride(), tracked.requires_grad, tracked.is_leaf
             ).viewed_as(like)
         return self.by_key[id(tensor)]
+
+    def tracked(self, tensor: Tensor) -> Tensor | Variable:
+        """What says whether `tensor` requires grad. A write in a body around this one may have made it do so."""
+        if (session := self._enclosing) is None:
+            return _compat.tracked_layer(tensor)
+        if (variable := session.scope.by_key.get(id(tensor))) is None:
+            return session.scope.tracked(tensor)
+        return session.stand_ins[variable].tensor if variable in session.stand_ins else variable
 
     def hidden(self, role: Role, name: str, spec: Spec, source: Any = None) -> Variable:
         key = role, name, spec.dtype, spec.device

@@ -33,6 +33,56 @@ def intercept_calls(module: torch.nn.Module, around: Callable[[Callable[[], Any]
     vars(module).update(_call_impl=call, _compiled_call_impl=None)
 
 
+@contextlib.contextmanager
+def keeping_nested_graphs() -> Iterator[None]:
+    """Where a model changes the grad mode, 2.9 to 2.16 take the graphs inside a loop's graph for unused."""
+    original = torch.fx.GraphModule.delete_all_unused_submodules
+
+    def delete(module: torch.fx.GraphModule) -> None:
+        graphs = [getattr(module, node.target, None) for node in module.graph.find_nodes(op="get_attr")]
+        nested = [inner for graph in graphs if isinstance(graph, torch.nn.Module) for inner in graph.modules()]
+        children = [(graph, dict(graph._modules)) for graph in nested]
+        original(module)
+        for graph, held in children:
+            graph._modules.update(held)
+
+    torch.fx.GraphModule.delete_all_unused_submodules = delete  # type: ignore[method-assign, assignment]
+    try:
+        yield
+    finally:
+        torch.fx.GraphModule.delete_all_unused_submodules = original  # type: ignore[method-assign]
+
+
+@contextlib.contextmanager
+def allowing_repeated_operands() -> Iterator[None]:
+    """Two sizes of one `Dim` end up as one node. 2.9 to 2.16 then give two parameters of a `cond`'s graph one name."""
+    utils: Any = importlib.import_module("torch._export.utils")
+    original = utils._name_hoo_subgraph_placeholders
+
+    def name(module: torch.fx.GraphModule) -> None:
+        for node in module.graph.find_nodes(op="call_function", target=torch.ops.higher_order.cond):
+            _merge_operands(module, node)
+        original(module)
+
+    utils._name_hoo_subgraph_placeholders = name
+    try:
+        yield
+    finally:
+        utils._name_hoo_subgraph_placeholders = original
+
+
+def _merge_operands(module: torch.fx.GraphModule, cond: Any) -> None:
+    operands = list(cond.args[3])
+    for side in cond.args[1:3]:
+        graph = getattr(module, side.target).graph
+        parameters = graph.find_nodes(op="placeholder")
+        for parameter, operand in zip(parameters, operands):
+            if (first := parameters[operands.index(operand)]) is not parameter:
+                parameter.replace_all_uses_with(first)
+                graph.erase_node(parameter)
+    cond.update_arg(3, tuple(dict.fromkeys(operands)))
+
+
 def meta_of_new_node(node: torch.fx.Node, value: torch.Tensor) -> dict[str, Any]:
     """What export's verifier and serializer ask of every call."""
     return {"val": value, "nn_module_stack": {}, "torch_fn": (node.name, str(node.target))}

@@ -55,7 +55,8 @@ def export(
             vars(layer)["forward"] = functools.partial(_inline, layer.forward)
         identities = {name: id(tensor) for name, tensor in _tensors(module).items()}
         export_compat.intercept_calls(module, functools.partial(_traced_call, module, identities))
-        program = torch.export.export(module, tuple(args), dict(kwargs or {}), dynamic_shapes=dynamic_shapes)
+        with export_compat.keeping_nested_graphs(), export_compat.allowing_repeated_operands():
+            program = torch.export.export(module, tuple(args), dict(kwargs or {}), dynamic_shapes=dynamic_shapes)
     finally:
         snapshot.restore()
         _compat.remove_assignment_hooks()

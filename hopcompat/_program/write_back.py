@@ -128,6 +128,8 @@ def _tracked(tensors: list[Tensor]) -> bool:
 def _write(targets: list[Tensor], values: list[Tensor], quiet: bool) -> None:
     # An earlier call of the same BatchNorm has saved its buffers for backward.
     hidden = tuple([t for t in targets if not t.is_inference()]) if quiet and not _compat.is_exporting() else ()
+    if isinstance(enclosing := tracer.current(), Session):
+        hidden = tuple(map(enclosing.lift, hidden))
     with _compat.preserve_version(hidden) if hidden else contextlib.nullcontext():
         are_plain = not any([t.requires_grad or t.is_conj() or t.is_neg() for t in targets]) and not _tracked(values)
         if are_plain and not _compat.is_tracing() and values[0].device.type != "xla":
