@@ -15,7 +15,8 @@ from hopcompat._capture.session import Session, current_session
 from hopcompat._capture.variables import Role
 from hopcompat._roll import outcomes
 from hopcompat._roll.packing import TENSOR, Packed, Unrollable
-from hopcompat._roll.sites import Notes
+from hopcompat._roll.sites import FLAG, Notes
+from hopcompat._roll.variables import shown
 
 
 def active_session() -> Session:
@@ -50,9 +51,10 @@ def _unwritten_ties() -> list[tuple[str, Tensor]]:
 
 
 def note_side(notes: Notes, results: Mapping[object, Packed]) -> None:
-    """At the end of one side of an `if`: which results, and which tensors from outside, have two names."""
+    """At the end of a side of an `if`, or of a nested trip: which results, and which tensors from outside, have two names."""
     session, ties = active_session(), _unwritten_ties()
     held = [(key, tensor) for key, packed in results.items() for tensor in _tensors(packed)]
+    held = [(key, tensor) for key, tensor in held if not str(key).startswith(FLAG)]
     counts = collections.Counter(_storage(tensor) for _, tensor in (*held, *ties))
     for key, tensor in (*held, *ties):
         with _compat.disable_torch_function():
@@ -64,23 +66,21 @@ def note_side(notes: Notes, results: Mapping[object, Packed]) -> None:
 
 
 def tie(notes: Notes, results: Mapping[object, Packed]) -> None:
-    """After the `if`, for the trip or the side around it to check."""
+    """After the `if` or the loop, for the trip or the side around it to check."""
     pairs = [(key, tensor) for key in notes.tied & results.keys() for tensor in _tensors(results[key])]
     if outcomes.current.ties is not None:
         for key, tensor in (*pairs, *notes.tied_outside.values()):
             version = _compat.version(active_session().lift(tensor))
-            outcomes.current.ties.append((str(key[0] if isinstance(key, tuple) else key), tensor, version))
+            outcomes.current.ties.append((shown(str(key[0] if isinstance(key, tuple) else key)), tensor, version))
 
 
-def check_trip(items: Iterable[tuple[str, Packed]], overwritten: Iterable[Tensor]) -> None:
+def check_trip(items: Mapping[tuple[str, int], Packed], overwritten: Iterable[Tensor]) -> None:
     """`overwritten` has the carries that the next trip will write to."""
     session = active_session()
     written = [held.tensor for held in session.stand_ins.values() if session.unwrap(held.tensor) is not held.start]
     storages = set(map(_storage, (*overwritten, *written)))
-    for name, tensor in (
-        *_unwritten_ties(),
-        *((name, tensor) for name, packed in items for tensor in _tensors(packed)),
-    ):
+    added = [(name, tensor) for (name, _), packed in items.items() for tensor in _tensors(packed)]
+    for name, tensor in (*_unwritten_ties(), *added):
         if _storage(tensor) in storages:
             raise _refusal(name)
 

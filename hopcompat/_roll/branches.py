@@ -112,8 +112,8 @@ def _traced_side(
                 results[growing.name, position, "rows"] = run.padded
                 results[growing.name, position, "mask"] = Packed([mask_of(run)], BARE_TENSOR)
                 notes.partial.update([] if run.mask is None else [(growing.name, position, "mask")])
-        if side is not None:
-            aliases.note_side(notes, {key: packed for key, packed in results.items() if not str(key).startswith(FLAG)})
+        if side is not None and not any(variables[name] is True for name in site.breaks):
+            aliases.note_side(notes, results)
     _agree(notes, results)
     notes.partial.update(key for key in notes.types.keys() - results.keys() if key[-1] == "rows")
     return {key: widened(results[key], to) if key in results else to.zeros() for key, to in notes.types.items()}

@@ -21,11 +21,11 @@ from hopcompat._errors import WRITES_XS, AssumptionError, HopCompatError, SetupE
 from hopcompat._operators.routing import device_of, lowers
 from hopcompat._operators.scan import scan
 from hopcompat._operators.while_loop import while_loop
-from hopcompat._roll import branches, outcomes, sequences, slices
+from hopcompat._roll import aliases, branches, outcomes, sequences, slices
 from hopcompat._roll.items import Items, Run, plain
 from hopcompat._roll.packing import Differs, Opaque, Packed, Unrollable, unpack
 from hopcompat._roll.sequences import Count, Counted, Range
-from hopcompat._roll.sites import Site, sites
+from hopcompat._roll.sites import Notes, Site, sites
 from hopcompat._roll.trips import HasNoTensors, Output, Shared, SharesSlice, State, Trip
 from hopcompat._roll.variables import UNBOUND, Variables
 
@@ -245,7 +245,8 @@ class _Loop:
         with variables.restoring():
             for name in (*(growing.name for growing in lists), *(name for name in site.assigned if name not in shared)):
                 variables[name] = UNBOUND
-            trip = Trip(site, self._body, self._device, lists, tuple(sorted(shared)), self._done > 0, must_roll)
+            notes = Notes() if outcomes.current.in_trip else None
+            trip = Trip(site, self._body, self._device, lists, tuple(sorted(shared)), self._done > 0, must_roll, notes)
             if any(name not in carry and name not in shared for name in site.carried):
                 carry.update(self._first_values(trip, carry))
             yield trip, carry
@@ -258,9 +259,11 @@ class _Loop:
             del session.inner[-1:]  # `explain` would show it as a loop.
         return {name: packed.map(lambda rows: rows.new_zeros(rows.shape[1:])) for name, packed in empty.items()}
 
-    def _finish(self, final: State, is_last: bool = True) -> None:
+    def _finish(self, trip: Trip, final: State, is_last: bool = True) -> None:
         """A number that nothing reads is not fetched from the device."""
         site = self._site
+        if trip.notes is not None:
+            aliases.tie(trip.notes, final)
         wanted = site.read_after | {site.going}
         self._variables.assign({name: value for name, value in final.items() if name in wanted or not is_last})
 
@@ -274,7 +277,7 @@ class _Loop:
             left = None if count is None else as_tensor(count - self._done, device)
             counting = _Counting(trip, steps)
             final = while_loop(counting.goes_on, counting, (carry, first, left))[0]
-        self._finish(final)
+        self._finish(trip, final)
 
     def _as_scans(self, plan: Plan) -> None:
         count = self._sequence.count
@@ -311,7 +314,7 @@ class _Loop:
         with self._emptied(plan) as (trip, carry):
             trip.bases = {number: (part.base, part.subscript) for number, part in found.items()}
             final, outputs = scan(trip, carry, rows)
-        self._finish(final, is_last)
+        self._finish(trip, final, is_last)
         targets = {part.subscript.collector: part for part in found.values()}
         for growing in trip.lists:
             if growing.name in outputs:

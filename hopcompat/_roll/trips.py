@@ -16,7 +16,7 @@ from hopcompat._roll import aliases, outcomes
 from hopcompat._roll.branches import choose
 from hopcompat._roll.items import Run, as_run, joined
 from hopcompat._roll.packing import TENSOR, Constant, Differs, Form, Packed, Unrollable, unpack
-from hopcompat._roll.sites import FLAG, Growing, Site, Subscript
+from hopcompat._roll.sites import FLAG, Growing, Notes, Site, Subscript
 from hopcompat._roll.variables import UNBOUND, Variables, shown
 
 State = dict[str, Packed]
@@ -55,6 +55,7 @@ class Trip:
     shared: tuple[str, ...]  # variables that keep their object, and so are no carries
     follows_another: bool  # whether a trip has run in Python
     must_roll: bool
+    notes: Notes | None  # for a trip around this one
     bases: dict[int, tuple[Any, Subscript]] = field(default_factory=dict)
 
     @property
@@ -74,10 +75,10 @@ class Trip:
             self._check_identities(before, after, written)
             added = {growing.name: parts for growing in self.lists if (parts := variables[growing.name].parts)}
             runs = {name: [as_run(part, name, self.device) for part in parts] for name, parts in added.items()}
-            aliases.check_trip(
-                [(name, run.padded) for name in runs for run in runs[name]],
-                [tensor for name in written for tensor in new[name].tensors],
-            )
+            items = {(name, i): run.padded for name in runs for i, run in enumerate(runs[name])}
+            aliases.check_trip(items, [tensor for name in written for tensor in new[name].tensors])
+            if self.notes is not None:
+                aliases.note_side(self.notes, {**new, **items})
         if aliases.reaches([base for base, subscript in self.bases.values() if subscript.collector is not None]):
             raise SharesSlice("It reaches a tensor that it assigns by rows.")
         self._require_tensors(carry, rows["item"])

@@ -1,0 +1,61 @@
+"""Python loops as people write them, for `hopcompat.roll`, each beside the same loop as a hand-written `scan`."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor, nn
+
+import hopcompat as hc
+
+
+class Tagger(nn.Module):
+    """Batch first, with a state that starts as None and BatchNorm in the step."""
+
+    def __init__(self, steps: int = 200, batch: int = 16, width: int = 64) -> None:
+        super().__init__()
+        self.steps, self.width = steps, width
+        self.register_buffer("data", torch.randn(batch, steps, 32))
+        self.norm, self.cell, self.head = nn.BatchNorm1d(32), nn.GRUCell(32, width), nn.Linear(width, 10)
+
+    def python(self, x: Tensor) -> Tensor:
+        h, outputs = None, []
+        for t in range(x.size(1)):
+            h = self.cell(self.norm(x[:, t]), h)
+            outputs.append(self.head(h))
+        return torch.stack(outputs, dim=1)
+
+    def rolled(self, x: Tensor) -> Tensor:
+        def step(h: Tensor, row: Tensor) -> tuple[Tensor, Tensor]:
+            h = self.cell(self.norm(row), h)
+            return h, self.head(h)
+
+        return hc.scan(step, x.new_zeros(x.size(0), self.width), x, dim=1)[1]
+
+
+class Filler(nn.Module):
+    """An LSTM that writes its outputs into a tensor."""
+
+    def __init__(self, steps: int = 200, batch: int = 16, width: int = 64) -> None:
+        super().__init__()
+        self.steps, self.width = steps, width
+        self.register_buffer("data", torch.randn(steps, batch, 32))
+        self.cell = nn.LSTMCell(32, width)
+
+    def python(self, x: Tensor) -> Tensor:
+        h = c = x.new_zeros(x.size(1), self.width)
+        out = x.new_empty(len(x), x.size(1), self.width)
+        for t in range(len(x)):
+            h, c = self.cell(x[t], (h, c))
+            out[t] = h
+        return out
+
+    def rolled(self, x: Tensor) -> Tensor:
+        def step(state: tuple[Tensor, Tensor], row: Tensor) -> tuple[tuple[Tensor, Tensor], Tensor]:
+            state = self.cell(row, state)
+            return state, state[0]
+
+        zeros = x.new_zeros(x.size(1), self.width)
+        return hc.scan(step, (zeros, zeros), x)[1]
+
+
+PYTHON_LOOPS: dict[str, type[nn.Module]] = {"tagger": Tagger, "filler": Filler}
