@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Iterator
 from typing import Any, Literal, NamedTuple
 
@@ -137,3 +138,17 @@ def has_saved_tensor_hooks() -> bool:
 def raises_in_backward(tensor: Tensor) -> bool:
     """Whether it comes from a backward that is `once_differentiable`."""
     return tensor.grad_fn is not None and tensor.grad_fn.name() == "torch::autograd::Error"
+
+
+def saved_values(node: Any) -> tuple[object, ...]:
+    """The tensors and numbers that one of autograd's nodes holds for its backward."""
+    return tuple([getattr(node, name) for name in _saved_names(type(node))])
+
+
+@functools.cache
+def _saved_names(kind: type) -> list[str]:
+    return [name for name in dir(kind) if name.startswith("_saved_")]
+
+
+def incoming_types(node: Any) -> list[tuple[list[int], torch.dtype]]:
+    return [(like.shape, like.dtype) for like in node._input_metadata]

@@ -111,7 +111,9 @@ def _backward(ctx: Any, cotangents: Sequence[Tensor | None]) -> Optionals:
     if not transforms.keeps_graph():
         ctx.others = {}
     is_batched = any([transforms.is_legacy_batched(cotangent) for cotangent in given if cotangent is not None])
-    if torch.is_grad_enabled() or _compat.is_transformed() or is_batched:
+    # A body may take a gradient through an earlier loop, whose compiled code cannot be traced.
+    is_traced_anew = tracer.current() is not None and not isinstance(run.runner, Traced)
+    if torch.is_grad_enabled() or _compat.is_transformed() or is_batched or is_traced_anew:
         operands = [_unchanged(*others[i], run) if i in others else saved[i] for i in range(ctx.count)]
         return transform_levels.gradients(run.runner.operation(operands), ctx.needs_input_grad[1:], operands, given)
     assert run.part.plan is not None

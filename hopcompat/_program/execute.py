@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -10,10 +11,11 @@ from torch import Tensor
 from hopcompat import _compat
 from hopcompat._backends.stock import export
 from hopcompat._call import Tree
-from hopcompat._capture import generator, sparse
+from hopcompat._capture import generator, random, sparse
 from hopcompat._capture.session import current_session
 from hopcompat._capture.variables import Role
-from hopcompat._ir.records import Branch, Loop
+from hopcompat._errors import StateError, fail
+from hopcompat._ir.records import Branch, Loop, Record, all_nodes, is_random
 from hopcompat._program import layer_rows, transform_levels
 from hopcompat._program.autograd import Runner, Traced, may_be_written, run_with_gradients
 from hopcompat._program.program import Arguments, Input, Part, Program
@@ -24,6 +26,8 @@ Values = dict[Input, Tensor]
 
 def execute(program: Program, arguments: Arguments, runners: Sequence[Runner] = ()) -> tuple[list[Tensor], Tree]:
     """The final carries, and the functions' result: stacked for a scan. `runners` has one for each part, or none."""
+    if program.label == "associative_scan":
+        refuse_effects(program)
     new: Values = {}
     returned: list[Tensor] = []
     for part, runner in zip(program.parts, runners or [Traced(part) for part in program.parts]):
@@ -33,6 +37,25 @@ def execute(program: Program, arguments: Arguments, runners: Sequence[Runner] = 
         new.update({target: result for target, result in zip(part.outputs, results) if target is not None})
         returned = [result for target, result in zip(part.outputs, results) if target is None]
     return write_back(program, arguments, new, returned)
+
+
+def refuse_effects(program: Program) -> None:
+    """An `associative_scan` calls its function in no fixed order, and no fixed number of times."""
+    for given in program.inputs:
+        if given.role is Role.REBOUND or (given.is_written and given.role is Role.CAPTURED):
+            fail(StateError, f"combine_fn changes `{given.name}`, and `associative_scan` has no order.\nUse `scan`.")
+    is_seeded = any(given.role is Role.SEED for given in program.inputs)
+    if is_seeded or any(part.record.once("draws", partial(_draws, part.record)) for part in program.parts):
+        fail(StateError, "combine_fn draws random numbers.\nDraw them first and pass them in `xs`, or use `scan`.")
+    if program.assigned:
+        fail(
+            StateError,
+            "combine_fn assigns an attribute or a variable, and `associative_scan` has no order.\nUse `scan`.",
+        )
+
+
+def _draws(record: Record) -> bool:
+    return any(is_random(node) and random.draws(node.target, node.args, node.kwargs) for node in all_nodes(record))
 
 
 def bind(program: Program, part: Part, tensors: list[Tensor], new: Values) -> list[Tensor]:

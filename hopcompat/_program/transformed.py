@@ -14,11 +14,13 @@ from torch.fx import Graph, Node
 from hopcompat import _compat
 from hopcompat._backends.compilers import Code, Compiler, interpreted
 from hopcompat._compat.transforms import legacy_vmap_off
+from hopcompat._errors import GradientError, fail
+from hopcompat._ir.collectives import communicates
 from hopcompat._ir.editing import call, call_record, placeholder
 from hopcompat._ir.hoisting import is_view
 from hopcompat._ir.marks import unmarked
 from hopcompat._ir.passes import select
-from hopcompat._ir.records import Count, Record, Spec, inputs, outputs, result_specs, spec
+from hopcompat._ir.records import Branch, Count, Record, Spec, inputs, outputs, result_specs, spec
 from hopcompat._ir.tracer import lock, trace_pure
 from hopcompat._program.sizes import Sizes
 from hopcompat._transforms import jvp
@@ -30,6 +32,10 @@ T = TypeVar("T")
 Dims = tuple[int | None, ...]
 
 _MOST_DERIVED = 32  # from one operation
+_COLLECTIVE = (
+    "A lowered body that calls a collective has a first backward, and no other derivative or `vmap`.\n"
+    "Communicate outside the loop."
+)
 
 
 class Partial(NamedTuple):
@@ -73,15 +79,18 @@ class Operation:
 
     def run(self, operands: Sequence[Tensor]) -> list[Tensor]:
         with torch.no_grad(), legacy_vmap_off():
-            return self._code(operands, ())
+            return self._code(operands, ()) if _compat.runs_for_real() else interpreted(self._pure, {})(operands, ())
+
+    @cached_property
+    def _pure(self) -> Graph:
+        return _with_fresh_results(unmarked(self.graph))
 
     @cached_property
     def _code(self) -> Code:
-        graph = _with_fresh_results(unmarked(self.graph))
         if self.compiler is None:
-            return interpreted(graph, {})
+            return interpreted(self._pure, {})
         with lock, Sizes().compiling():
-            return self.compiler(graph, {})
+            return self.compiler(self._pure, {})
 
     def differentiable(self, wanted: Flags) -> Flags:
         """The results that a gradient flows from."""
@@ -148,6 +157,8 @@ class Operation:
 
     def _once(self, key: Hashable, make: Callable[[], T]) -> T:
         if (found := self._derived.get(key)) is None:
+            if communicates(Branch((self.graph,))):
+                fail(GradientError, _COLLECTIVE)
             with lock, _compat.disable_autocast():
                 found = self._derived.get(key) or make()
                 self._derived = dict([*self._derived.items(), (key, found)][-_MOST_DERIVED:])
@@ -165,6 +176,7 @@ def _with_fresh_results(graph: Graph) -> Graph:
         if not is_computed or node in results:
             with graph.inserting_before(end):
                 node = call(graph, spec(node), torch.ops.aten.clone.default, node)
+            node.kwargs = {"memory_format": torch.contiguous_format}
         results.append(node)
     end.args = (results,)
     return graph
