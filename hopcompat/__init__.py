@@ -15,6 +15,7 @@ from hopcompat._errors import (
 )
 from hopcompat._interop.export import export
 from hopcompat._interop.functional import functionalize, scan_body, while_body
+from hopcompat._operators.associative import associative_scan
 from hopcompat._operators.branches import cond, switch
 from hopcompat._operators.layers import scan_layers
 from hopcompat._operators.scan import fori_loop, map, scan
@@ -32,6 +33,7 @@ __all__ = [
     "StateError",
     "StepLimitError",
     "TraceError",
+    "associative_scan",
     "check",
     "compile",
     "cond",

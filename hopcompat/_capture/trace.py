@@ -17,6 +17,7 @@ from hopcompat._call import Call, Function, Tree
 from hopcompat._capture import aliasing, collectives, custom, marking, xla
 from hopcompat._capture.calls import Calls
 from hopcompat._capture.dispatch import Operators
+from hopcompat._capture.earlier import EarlierGraphs
 from hopcompat._capture.escapes import refuse_unused_token
 from hopcompat._capture.indexing import Indexing
 from hopcompat._capture.numbers import Numbers
@@ -198,6 +199,7 @@ def _interceptors(session: Session) -> list[Any]:
         Indexing(),
         Calls(session),
         Numbers(),
+        EarlierGraphs(session),
     ]
 
 

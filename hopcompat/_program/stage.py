@@ -11,6 +11,7 @@ from torch import Tensor
 
 from hopcompat import _compat, _context
 from hopcompat._call import Call, Tree
+from hopcompat._capture import earlier
 from hopcompat._capture.assignments import capture_with_assignments
 from hopcompat._capture.session import Session
 from hopcompat._capture.trace import Captured
@@ -50,6 +51,7 @@ class Staged(NamedTuple):
     touched: list[Tensor]  # the closed-over tensors that the body looked at, if only for their shape
     scanned: Sequence[Tensor]
     length: int  # of a scan without `xs`
+    readings: list[earlier.Reading]  # of autograd graphs from before the call
 
     @property
     def sees_length(self) -> bool:
@@ -73,14 +75,14 @@ def stage(call: Call, names: dict[int, str] | None = None, sizes: Sizes | None =
 
 def _stage(call: Call, names: dict[int, str] | None, sizes: Sizes | None) -> Staged:
     known = sizes or Sizes()
-    with _context.beneath_transforms():
+    with _context.beneath_transforms(), earlier.noting() as readings:
         found = (call.capture or capture_with_assignments)(call, names, known.example, known.tracing)
         with known.tracing():
             cutter = _Cutter(found.call, found.captured, is_compiled=sizes is not None)
             program = replace(cutter.program(), assigned=tuple(found.assigned), cause=call.cause)
     objects, finish = found.call.ending or ((), None)
     arguments = Arguments(cutter.tensors, found.places, objects)
-    return Staged(replace(program, finish=finish), arguments, found.touched, call.xs, found.call.length)
+    return Staged(replace(program, finish=finish), arguments, found.touched, call.xs, found.call.length, readings)
 
 
 def result_types(function: Callable[[], Tree], label: str, device: torch.device) -> tuple[list[Spec], Layout]:

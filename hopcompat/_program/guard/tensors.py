@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from hopcompat import _compat
+from hopcompat._capture.earlier_graph import Between, place_of, summary
 from hopcompat._capture.forms import Form
 from hopcompat._capture.variables import Role
 from hopcompat._ir.records import Count
@@ -80,9 +81,29 @@ class Tensors:
         if self._footprint.reads_strides:
             source.require(f"{variable}.storage_offset() == {tensor.storage_offset()}", name)
 
+    def _require_graph(self, roots: list[Tensor], wanted: list[Tensor]) -> None:
+        """The autograd graph that the body takes a gradient through. What that has saved gets its variables here."""
+        source, name, graph = self._source, "the graph of a closed-over tensor", Between(roots, wanted)
+        if not graph.is_transparent or any(source.variable(tensor) is None for tensor in (*roots, *wanted)):
+            raise Unguardable("its body takes a gradient through a custom `Function` from before the loop")
+        structure, saved = graph.summary()
+        ends = ", ".join(listed(map(source.variable, tensors)) for tensors in (roots, wanted))
+        found = source.keep(f"{source.constant(summary)}({ends})", name)
+        source.require(f"{found}[0] == {source.constant(structure)}", name)
+        for position, tensor in enumerate(saved):
+            code, place = f"{found}[1][{position}]", place_of(tensor)
+            twins = [given for given in self._staged.arguments.tensors if place_of(given) == place]
+            for twin in twins:
+                if twin is tensor or source.variable(twin) is None:
+                    source.load(code, twin, name)
+            if not twins and not tensor.dim():  # Autograd saves a Python number as a tensor.
+                source.require_equal(f"{code}.item()", tensor.item(), name)
+
     def arguments(self) -> str:
         """The code for the program's tensors, places and objects. The walk is over."""
         source, program, (tensors, places, objects) = self._source, self._staged.program, self._staged.arguments
+        for roots, wanted in self._staged.readings:
+            self._require_graph(roots, wanted)
         if any(source.variable(tensor) is None for tensor in tensors):
             raise Unguardable(
                 "its body reads a tensor that no variable, attribute or item leads to. Close over that tensor"
