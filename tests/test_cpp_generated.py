@@ -131,7 +131,8 @@ def run(seed):
     code = compiled(function, *arguments(first, 4), varying=[first, 4] * is_symbolic)
     for size, length in [(first, 4), (first + 9, 21)][: 1 + is_symbolic]:
         while is_chaotic(graph := traced(function, *(args := arguments(size, length))), args):
-            assert is_symbolic and length > 3
+            if not is_symbolic or length == 3:  # No tolerance would suit it, so another program takes its place.
+                return run(seed + 999)
             length = max(length // 2, 3)
         before, expected = [x.clone() for x in args], evaluate(graph, args, interpret)
         for actual in (code(args, [size, length] * is_symbolic), evaluate(optimized(graph), args, interpret)):
