@@ -178,9 +178,13 @@ SAVED = {
 
 
 @pytest.mark.parametrize(
-    "target", [COMPILER, "tuned", *([] if ON_XLA else [pytest.param("inductor", marks=pytest.mark.full)])]
+    ("name", "target"),
+    [
+        pytest.param(name, target, marks=[pytest.mark.full] * (target == "inductor" and name != "cond"))
+        for name in SAVED
+        for target in [COMPILER, "tuned", *([] if ON_XLA else ["inductor"])]
+    ],
 )
-@pytest.mark.parametrize("name", SAVED)
 def test_backward_reads_state_from_before_its_write_back(name, target):
     model = Fn(SAVED[name], linear=nn.Linear(3, 3), calls=torch.zeros(()), ema=torch.ones(3), table=torch.rand(4, 3))
     is_refused = target == "openxla" and name == "written by a later loop"  # as docs/limits.md says

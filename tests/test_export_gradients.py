@@ -144,6 +144,20 @@ def test_an_argument_that_requires_grad_only_after_the_export(operator):
     assert_same(ours.grad, theirs.grad)
 
 
+@pytest.mark.parametrize("body", ["arithmetic", "result_without_grad"])
+def test_a_result_that_was_cut_off_from_such_an_argument_refuses(body):
+    def forward(m, h):
+        tracked, plain = m.ops.map(lambda row: (BODIES[body](m, row), row.sin()), h)
+        return tracked if body == "result_without_grad" else plain + h
+
+    model, h = Fn(forward, linear=nn.Linear(3, 3)), torch.randn(2, 4, 3)
+    module = loaded(model, h)
+    actual, expected = module(to(h, STOCK_DEVICE)), reference(model)(h)
+    assert_same((actual, actual.requires_grad), (expected, expected.requires_grad))
+    with pytest.raises(RuntimeError, match=NO_DERIVATIVE):
+        module(to(h.requires_grad_(), STOCK_DEVICE)).sum().backward()
+
+
 def rotated(h):
     return (h * 1j).exp() * h.conj()
 

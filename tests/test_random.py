@@ -1,6 +1,7 @@
 """Random draws in a lowered body: new on each trip, and with the right distribution."""
 
 import math
+import sys
 
 import pytest
 import torch
@@ -230,6 +231,23 @@ def test_what_cannot_act_on_each_trip_is_refused_and_leaves_the_generator_alone(
         hc.map(lambda x: (action(), noise(x)), torch.ones(2, 3).to(DEVICE))
     assert torch.equal(torch.default_generator.get_state(), before)
     assert torch.random.default_generator is torch.default_generator
+
+
+@pytest.mark.parametrize("wrap", [hc.lowered(), hc.compile], ids=["lowered", "compiled"])
+def test_the_generator_under_another_name_is_refused_only_if_the_body_calls_it(wrap):
+    generator = torch.default_generator
+
+    def twice(x):
+        before = generator.get_state()
+        first = noise(x)
+        generator.set_state(before)
+        return first, noise(x)
+
+    xs = torch.ones(2, 3).to(DEVICE)
+    with pytest.raises(hc.StateError, match="`generator`, torch's own generator"):
+        wrap(lambda: hc.map(twice, xs))()
+    nested = wrap(lambda: hc.map(lambda x: hc.map(lambda y: generator and noise(y), x), xs))()
+    assert len(nested.cpu().unique()) == 6 and sys.getprofile() is None
 
 
 def test_export_refuses_a_body_that_leaves_the_generator_seeded_and_takes_one_that_forks():
