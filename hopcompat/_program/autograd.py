@@ -119,12 +119,18 @@ def _backward(ctx: Any, cotangents: Sequence[Tensor | None]) -> Optionals:
     assert run.part.plan is not None
     read = run.part.plan.operands_read
     operands = [saved[i].detach() if i in read else None for i in range(ctx.count)]
-    given = [cotangent if cotangent is None else cotangent.detach() for cotangent in given]
+    given = [cotangent if cotangent is None else _resolved(cotangent.detach()) for cotangent in given]
     gradients = run.runner.backward(operands, [tensor.detach() for tensor in saved[ctx.count :]], given, run.length)
     if (session := current_session()) is not None:
         for gradient in [gradient for gradient in gradients if gradient is not None]:
             session.marks.stop(gradient)
     return [gradient if needed else None for gradient, needed in zip(gradients, ctx.needs_input_grad[1:])]
+
+
+def _resolved(cotangent: Tensor) -> Tensor:
+    """Compiled code may be handed a negative or conjugate view, and read its memory. An operator's call resolves it."""
+    is_compiled = _compat.is_compiling() and tracer.current() is None and cotangent.device.type != "xla"
+    return copies.opaque(cotangent, -1) if is_compiled else cotangent
 
 
 def _snapshot(tensor: Tensor, position: int, given: Input | None) -> Tensor:
