@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -11,9 +12,10 @@ LARGE = "lstm-1024"
 SIX_LOOPS = [name for name in RECURRENT if name != LARGE]
 OTHERS = ["cell", "mnist", "stack", "decode"]
 WORKLOADS = [*SIX_LOOPS, LARGE, *OTHERS]
-SECTIONS = [*WORKLOADS, "cold", "overheads", "first-call", "scaling", "checkpoints", "transforms"]
+SECTIONS = [*WORKLOADS, "cold", "overheads", "first-call", "scaling", "checkpoints", "transforms", "roll"]
 DEFAULT_SECTIONS = [*WORKLOADS, "cold", "overheads"]
 
+MODES = ("inference", "training")
 OURS = "hopcompat.compile"
 USUAL = ["python", "layer", "jax", OURS]
 OPTIONAL = ["eager", "torch.compile", "stock"]
@@ -51,7 +53,7 @@ def ratios(device: str) -> Iterator[Ratio]:
     yield Ratio(
         "cold", "first training call in a fresh process with empty caches, torch.compile's over ours", "first", pair
     )
-    for train, word in enumerate(("inference", "training")):
+    for train, word in enumerate(MODES):
         pair = job("cell", train=bool(train), momentum=None), job("cell", train=bool(train))
         yield Ratio("overheads", f"time on cell, momentum=None over the default, {word}", "call", pair)
     pair = job("cell", steps=2), job("cell", "baseline", steps=2)
@@ -70,6 +72,11 @@ def ratios(device: str) -> Iterator[Ratio]:
         yield Ratio("transforms", f"Hessian-vector product by {what}, time over one gradient's", "call", pair)
     pair = job("curvature", "jax", how="forward"), job("curvature", "jax", how="gradient")
     yield Ratio("transforms", "the same in JAX, by jvp of grad", "call", pair)
+    for name, (train, word) in itertools.product(("tagger", "filler", "lstm-64", "lstm-192"), enumerate(MODES)):
+        pair = job(name, "roll", bool(train)), job(name, OURS, bool(train))
+        yield Ratio("roll", f"time of a rolled Python loop over the hand-written scan's, {name}, {word}", "call", pair)
+    pair = job("tagger", "roll", True, steps=4096), job("tagger", "roll", True, steps=16)
+    yield Ratio("roll", "first training call of the rolled tagger, 4,096 steps over 16", "first", pair)
     if device != "cpu":
         return
     four = tuple(job("rows", steps=steps, rows=rows) for rows in (10_000, 1_000) for steps in (60_000, 20_000))

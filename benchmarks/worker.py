@@ -21,6 +21,7 @@ from torch.utils import _pytree as pytree
 import hopcompat as hc
 from benchmarks.plan import Job
 from benchmarks.recurrent import RECURRENT, Recurrent
+from benchmarks.rolled import PYTHON_LOOPS
 from benchmarks.transforms import TRANSFORMED
 from benchmarks.workloads import WORKLOADS
 
@@ -43,6 +44,8 @@ def contender(name: str, model: Any, device: str) -> Callable[[Any], Any]:
         layer = model.layer()
         layer.flatten_parameters()  # cuDNN would otherwise copy them on each call.
         return lambda xs: layer(xs)[0]
+    if name == "roll":
+        return hc.compile(hc.roll(model.python, strict=True))
     if name == "unrolled":
         return torch.compile(model.python)
     return (torch.compile if name == "torch.compile" else hc.compile)(model.rolled, fullgraph=True)
@@ -115,7 +118,7 @@ def build(job: Job) -> Any:
     if job.workload in RECURRENT:
         kind, sizes = RECURRENT[job.workload]
         return kind(*sizes)
-    return (WORKLOADS | TRANSFORMED)[job.workload](**dict(job.sizes))
+    return (WORKLOADS | TRANSFORMED | PYTHON_LOOPS)[job.workload](**dict(job.sizes))
 
 
 class WarmUp(Recurrent):
