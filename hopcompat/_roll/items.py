@@ -121,6 +121,8 @@ class Items:
     def __init__(self, items: list[Any]) -> None:
         self.parts = items  # items and runs
         self.is_shared = False  # whether the user's code has been given `parts`, which must then hold only items
+        self.is_spent = False  # whether nothing reads it after the present call
+        self.has_slices = False
 
     @property
     def has_runs(self) -> bool:
@@ -195,6 +197,7 @@ class Items:
     def __getitem__(self, index: Any) -> Any:
         if not self.has_runs:
             return Items(self.parts[index]) if type(index) is slice else self.parts[index]
+        self.has_slices |= type(index) is slice
         if type(index) is slice and index == slice(None, None, -1):
             return Items(_reversed(self.parts))
         if type(index) is int and (found := self._located(index)) is not None:
@@ -202,7 +205,11 @@ class Items:
         is_forward = type(index) is not slice or index.step is None or index.step > 0
         if not is_forward or (run := self.whole()) is None:
             return self.plain()[index]
-        return Items([Run(run.rows.map(lambda rows: rows[index]))]) if type(index) is slice else run.item(index)
+        if type(index) is not slice:
+            return run.item(index)
+        part = Items([Run(run.rows.map(lambda rows: rows[index]))])
+        part.has_slices = True
+        return part
 
     def _located(self, index: int) -> tuple[Any, int] | None:
         """The part that has this item, and where, unless that depends on a dynamic length."""
@@ -280,11 +287,13 @@ def backwards(value: Any) -> Any:
 
 
 def stacked(items: Items, dim: int = 0) -> Tensor | None:
-    """`torch.stack(items, dim)` in one copy. Like the next two, None where torch itself must decide, or raise."""
+    """`torch.stack(items, dim)` in one copy at most. Like the next two, None where torch itself must decide, or raise."""
     pieces = _pieces(items)
     if not pieces or not -pieces[0].dim() <= dim < pieces[0].dim() or not _are_alike(pieces):
         return None
-    return _without_idle(torch.cat([piece.movedim(0, dim) for piece in pieces], dim), dim, items).contiguous()
+    pieces = [piece.movedim(0, dim) for piece in pieces] if dim else pieces
+    is_free = items.is_spent and not items.has_slices and len(pieces) == 1
+    return _without_idle(pieces[0] if is_free else torch.cat(pieces, dim), dim, items).contiguous()
 
 
 def concatenated(items: Items, dim: int = 0) -> Tensor | None:

@@ -19,14 +19,14 @@ from hopcompat._capture.numbers import Number, as_tensor
 from hopcompat._capture.session import current_session
 from hopcompat._errors import WRITES_XS, AssumptionError, HopCompatError, SetupError, StateError
 from hopcompat._operators.routing import device_of, lowers
-from hopcompat._operators.scan import scan
 from hopcompat._operators.while_loop import while_loop
-from hopcompat._roll import aliases, branches, outcomes, sequences, slices
+from hopcompat._roll import aliases, branches, outcomes, sequences, slices, zeros
 from hopcompat._roll.items import Items, Run, plain
-from hopcompat._roll.packing import Differs, Opaque, Packed, Unrollable, unpack
+from hopcompat._roll.packing import BARE_TENSOR, Differs, Opaque, Packed, Type, Unrollable, unpack
+from hopcompat._roll.scans import Values, scan
 from hopcompat._roll.sequences import Count, Counted, Range
 from hopcompat._roll.sites import Notes, Site, sites
-from hopcompat._roll.trips import HasNoTensors, Output, Shared, SharesSlice, State, Trip
+from hopcompat._roll.trips import HasNoTensors, Shared, SharesSlice, State, Trip
 from hopcompat._roll.variables import UNBOUND, Variables
 
 Body = Callable[[Any, Any], object]
@@ -43,6 +43,8 @@ class Plan(NamedTuple):
     apart: int = 0  # trips that run in Python first
     has_slices: bool = True
     shared: frozenset[str] = frozenset()
+    # If variables that start blank are tried as zeros: their types, for those of the rows
+    zeros: dict[object, dict[str, Type]] | None = None
     cause: str | None = None  # why it stays Python
     is_quiet: bool = False
     may_raise: bool = False  # whether the cause may be an error that the Python loop raises too
@@ -105,7 +107,7 @@ class _Loop:
         programs = _context.switches.programs
         plans = {} if programs is None or _compat.is_tracing() else _plans.setdefault(programs, {})
         key = self._site, torch.is_grad_enabled(), *[type(values[name]) for name in self._site.carried]
-        plan = plans.get(key) or self._first_plan()
+        plan = plans.get(key) or plans.setdefault(key, self._first_plan())
         while plan.cause is None:
             if self._run_apart(plan.apart):
                 return
@@ -120,8 +122,17 @@ class _Loop:
         self._fall_back(plan)
         plans[key] = plan
 
+    @property
+    def _may_start_from_zeros(self) -> bool:
+        """The proof takes more traces, which pay only for a program that is kept."""
+        is_kept = _compat.is_exporting() or (_context.switches.programs is not None and _compat.runs_for_real())
+        is_scan = self._site.going is None and type(self._sequence.count) in (int, torch.SymInt)
+        return is_kept and is_scan and not outcomes.current.in_trip
+
     def _first_plan(self) -> Plan:
         values = [self._variables[name] for name in self._site.carried]
+        if self._may_start_from_zeros and any(value is None or value is UNBOUND for value in values):
+            return Plan(zeros={})
         # Where tensors have values, a trip is the quickest way to learn a variable's type.
         is_open = any(value is None or (value is UNBOUND and not _compat.is_tracing()) for value in values)
         return Plan(apart=int(is_open))
@@ -134,7 +145,10 @@ class _Loop:
         writes_row = isinstance(error, StateError) and WRITES_XS.partition("{}")[2] in str(error)
         if plan.has_slices and self._site.subscripts and (writes_row or isinstance(error, SharesSlice)):
             return plan._replace(has_slices=False)
-        is_early = plan.apart < (MOST_APART if isinstance(error, (Differs, IndexError)) else 1)
+        if isinstance(error, Differs) and plan.zeros is None and not plan.apart and self._may_start_from_zeros:
+            return plan._replace(zeros={})
+        may_settle = isinstance(error, (Differs, IndexError)) or getattr(error, "first_trip", None) is not None
+        is_early = plan.apart < (MOST_APART if may_settle else 1)
         if is_early and not isinstance(error, (outcomes.NotRolled, AssumptionError)):
             return plan._replace(apart=plan.apart + 1)
         is_refusal = isinstance(error, (HopCompatError, Unrollable)) and not isinstance(error, RuntimeError)
@@ -230,34 +244,55 @@ class _Loop:
     def _emptied(self, plan: Plan) -> Iterator[tuple[Trip, State]]:
         """While an operator runs, the variables are unbound: a guard must not take their values for constants."""
         site, variables = self._site, self._variables
-        grown = {growing.name for growing in site.lists}
+        lists = tuple(variables.lists)
+        grown = [growing.name for growing in lists]
         for name, value in variables.every().items():
-            if isinstance(value, Items) and name not in grown and not value.has_runs and type(value) is Items:
+            if type(value) is Items and name not in grown and not value.has_runs:
                 variables[name] = value.plain()
         carry, shared = {}, set(plan.shared)
-        for name, value in variables.state(name for name in site.carried if name not in shared).items():
+        for name, value in variables.state([name for name in site.carried if name not in shared]).items():
             try:
                 carry[name] = variables.pack(name, value)
             except Opaque:
                 shared.add(name)
-        lists = tuple(variables.lists)
         must_roll = self._ends_on_tensor or isinstance(self._sequence.count, torch.SymInt)
+        notes = Notes() if outcomes.current.in_trip else None
         with variables.restoring():
-            for name in (*(growing.name for growing in lists), *(name for name in site.assigned if name not in shared)):
+            for name in (*grown, *[name for name in site.assigned if name not in shared]):
                 variables[name] = UNBOUND
-            notes = Notes() if outcomes.current.in_trip else None
-            trip = Trip(site, self._body, self._device, lists, tuple(sorted(shared)), self._done > 0, must_roll, notes)
-            if any(name not in carry and name not in shared for name in site.carried):
-                carry.update(self._first_values(trip, carry))
-            yield trip, carry
+            yield (
+                Trip(site, self._body, self._device, lists, tuple(sorted(shared)), self._done > 0, must_roll, notes),
+                carry,
+            )
 
-    def _first_values(self, trip: Trip, carry: State) -> State:
+    def _add_first_values(self, trip: Trip, carry: State) -> None:
         """Zeros for the variables that have no value yet. A scan without steps gives their types."""
+        if all([name in carry or name in trip.shared for name in self._site.carried]):
+            return
         rows = {"item": self._sequence.rows(Range(self._done, 1, 0), self._device)}
-        empty = scan(_FirstValues(trip), carry, rows)[1]
+        empty = scan(trip.first_values, self._body, carry, rows)[1]
         if (session := current_session()) is not None:
             del session.inner[-1:]  # `explain` would show it as a loop.
-        return {name: packed.map(lambda rows: rows.new_zeros(rows.shape[1:])) for name, packed in empty.items()}
+        carry.update({name: packed.map(lambda rows: rows.new_zeros(rows.shape[1:])) for name, packed in empty.items()})
+
+    def _start_from_zeros(
+        self, known: dict[object, dict[str, Type]], trip: Trip, carry: State, rows: Values, blanks: dict[str, object]
+    ) -> State:
+        """Returns those zeros that are no carries, since the trips write to them."""
+        key = *blanks, *[(tensor.shape[1:], tensor.dtype) for packed in rows.values() for tensor in packed.tensors]
+        if _compat.is_tracing() or (types := known.get(key)) is None:
+            first = {name: packed.map(lambda tensor: tensor[0]) for name, packed in rows.items()}
+            types = {
+                name: found
+                for name, found in zeros.types_of(lambda: trip.results(carry, first, blanks)).items()
+                if name in blanks
+            }
+            known.update({} if _compat.is_tracing() else {key: types})
+        start = {name: like.zeros() for name, like in types.items()}
+        trip.blanks = {name: blanks[name] for name in types}
+        carry.update({name: packed for name, packed in start.items() if name not in trip.shared})
+        self._variables.assign(written := {name: packed for name, packed in start.items() if name in trip.shared})
+        return written
 
     def _finish(self, trip: Trip, final: State, is_last: bool = True) -> None:
         """A number that nothing reads is not fetched from the device."""
@@ -272,6 +307,7 @@ class _Loop:
         if sequences.tensors_of(sequence):
             raise Unrollable("It zips a tensor with a range that ends on a tensor. Index the tensor in its body.")
         with self._emptied(plan) as (trip, carry):
+            self._add_first_values(trip, carry)
             first, second = (self._variables.pack("item", sequence.at(self._done + i)) for i in (0, 1))
             steps = [b - a for a, b in zip(first.tensors, second.tensors)]
             left = None if count is None else as_tensor(count - self._done, device)
@@ -302,23 +338,26 @@ class _Loop:
         site, device = self._site, self._device
         trips = Range(self._done, 1, length)
         found = slices.find(site, self._finders, self._sequence, trips) if plan.has_slices else {}
-        rows: dict[Any, Any] = {}
+        rows: Values = {}
         positions: Range | Tensor = Range(0, 1, length)
         if padding := _padding(length):
             numbers = torch.arange(length + padding, device=device)
-            positions, rows["is_real"] = numbers.clamp(max=length - 1), numbers < length
+            positions, rows["is_real"] = numbers.clamp(max=length - 1), Packed([numbers < length], BARE_TENSOR)
         rows["item"] = self._sequence.rows(trips.of(positions), device)
         rows.update({n: part.rows.rows(positions, device) for n, part in found.items() if not part.subscript.collector})
-        if site.going is not None:
-            rows["may_end"] = None
+        starts = {name: self._variables[name] for name in site.carried if plan.zeros is not None and not self._done}
         with self._emptied(plan) as (trip, carry):
             trip.bases = {number: (part.base, part.subscript) for number, part in found.items()}
-            final, outputs = scan(trip, carry, rows)
-        self._finish(trip, final, is_last)
+            trip.may_be_skipped, written = site.going is not None, {}
+            if blanks := {name: value for name, value in starts.items() if zeros.is_blank(value)}:
+                written = self._start_from_zeros(plan.zeros, trip, carry, rows, blanks)  # type: ignore[arg-type]
+            self._add_first_values(trip, carry)
+            final, outputs = scan(trip, self._body, carry, rows)
+        self._finish(trip, {**final, **written}, is_last)
         targets = {part.subscript.collector: part for part in found.values()}
         for growing in trip.lists:
-            if growing.name in outputs:
-                run = _flattened(outputs[growing.name], padding, final)
+            if (growing.name, "rows") in outputs:
+                run = _flattened(growing.name, outputs, padding, final)
                 if growing.name in targets:
                     slices.write(targets[growing.name], run)
                 else:
@@ -332,30 +371,20 @@ def _padding(length: Count) -> int:
     return next((extra for extra in range(MOST_APART + 2) if statically_known_true(length + extra >= 2)), 2)
 
 
-def _flattened(output: Output, padding: int, final: State) -> Run:
+def _flattened(name: str, outputs: Values, padding: int, final: State) -> Run:
     """From the items of each trip to all items."""
 
     def flat(tensor: Tensor) -> Tensor:
         return tensor.squeeze(1) if statically_known_true(tensor.shape[1] == 1) else tensor.flatten(0, 1)
 
-    run = Run(output.rows.map(flat), None if output.mask is None else flat(output.mask))
-    if padding and run.mask is None:
-        run.idle = 0, padding * output.rows.tensors[0].shape[1]
-    elif (holder := unpack(output.holder, "")) in final and run.mask is None:
-        run.lend(-1, final[holder])
+    rows, mask, holder = (outputs.get((name, part)) for part in ("rows", "mask", "holder"))
+    assert rows is not None
+    run = Run(rows.map(flat), None if mask is None else flat(mask.tensors[0]))
+    if padding and mask is None:
+        run.idle = 0, padding * rows.tensors[0].shape[1]
+    elif holder is not None and (last := final.get(unpack(holder, ""))) is not None:
+        run.lend(-1, last)
     return run
-
-
-class _FirstValues:
-    def __init__(self, trip: Trip) -> None:
-        self.trip = trip
-
-    @property
-    def __code__(self) -> Any:
-        return self.trip.__code__
-
-    def __call__(self, carry: State, rows: dict[Any, Any]) -> tuple[State, State]:
-        return self.trip.first_values(carry, rows)
 
 
 class _Counting:
@@ -366,7 +395,8 @@ class _Counting:
 
     @property
     def __code__(self) -> Any:
-        return self.trip.__code__
+        """`hopcompat.compile` tells loops apart by this."""
+        return self.trip.body.__code__
 
     def __call__(self, carry: State, item: Packed, left: Tensor | None) -> tuple[State, Packed, Tensor | None]:
         carry = self.trip(carry, {"item": item})[0]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -108,6 +109,8 @@ def pack(value: object, name: str, device: torch.device) -> Packed:
     """Numbers go to `device`."""
     if isinstance(value, Tensor):
         return Packed([value], BARE_TENSOR)
+    if type(value) is tuple and all([isinstance(part, Tensor) for part in value]):
+        return Packed(value, _tuple_form(len(value)))
     values, structure = _trees.flatten(value, is_leaf=lambda leaf: isinstance(leaf, torch.Size))
     tensors: list[Tensor] = []
     leaves: list[str | Constant] = []
@@ -125,9 +128,17 @@ def pack(value: object, name: str, device: torch.device) -> Packed:
     return Packed(tensors, Form(None if structure.is_leaf() else structure, tuple(leaves)))
 
 
+@functools.cache
+def _tuple_form(length: int) -> Form:
+    return Form(pytree.tree_structure((0,) * length), (TENSOR,) * length)
+
+
 def gathered(parts: Sequence[Packed]) -> Packed:
     """The tuple of their values."""
-    form = _trees.flatten(tuple(_joined(part.form, [0] * len(part.form.leaves)) for part in parts))[1]
+    if all([part.form.structure is None for part in parts]):
+        form = _tuple_form(len(parts)).structure
+    else:
+        form = _trees.flatten(tuple(_joined(part.form, [0] * len(part.form.leaves)) for part in parts))[1]
     leaves = tuple(leaf for part in parts for leaf in part.form.leaves)
     return Packed([tensor for part in parts for tensor in part.tensors], Form(form, leaves))
 

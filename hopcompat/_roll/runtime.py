@@ -89,7 +89,7 @@ def source(function: Any) -> Any:
     return lambda *arguments, **options: reach(function)(*map(plain, arguments), **options)
 
 
-def consume(function: Any, values: Any, *arguments: Any, **options: Any) -> Any:
+def consume(is_last_use: bool, function: Any, values: Any, /, *arguments: Any, **options: Any) -> Any:
     """`function(values, ...)`, where `values` may be an `Items`."""
     join = _JOINING.get(id(function))
     if not isinstance(values, Items) or (join is None and function is not len):
@@ -100,6 +100,7 @@ def consume(function: Any, values: Any, *arguments: Any, **options: Any) -> Any:
         values.plain()
     if not values.has_runs:
         return function(values.parts, *arguments, **options)
+    values.is_spent = is_last_use
     result = join(values, *arguments, **options) if options.keys() <= {"dim"} else None
     return function(values.plain(), *arguments, **options) if result is None else result
 

@@ -59,6 +59,13 @@ class Notes:
     tied_outside: dict[int, tuple[Any, Tensor]] = field(default_factory=dict)
 
 
+@dataclass(frozen=True)
+class Layout:
+    """How a flat list of tensors is cut into values: the key, the form and the number of tensors of each."""
+
+    parts: tuple[tuple[object, Any, int], ...]
+
+
 @dataclass(eq=False)
 class Policy:
     """Of one use of `roll`."""

@@ -89,7 +89,7 @@ def indexed(
 ) -> Any:
     """What converted code indexes in the place of `base`."""
     expected, subscript, row = (trip or {}).get(number, (None, None, None))
-    if subscript is None or base is not expected:
+    if subscript is None or base is not expected or (row is None and collector is None):
         return base
     return _Row(base, subscript, row) if collector is None else _Target(collector)
 

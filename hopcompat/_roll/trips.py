@@ -4,30 +4,22 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
-from types import CodeType
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from hopcompat import _compat
 from hopcompat._capture.variables import Role
-from hopcompat._roll import aliases, outcomes
+from hopcompat._roll import aliases, outcomes, zeros
 from hopcompat._roll.branches import choose
 from hopcompat._roll.items import Run, as_run, joined
-from hopcompat._roll.packing import TENSOR, Constant, Differs, Form, Packed, Unrollable, unpack
+from hopcompat._roll.packing import BARE_TENSOR, TENSOR, Constant, Differs, Form, Packed, Unrollable, unpack
+from hopcompat._roll.scans import Values
 from hopcompat._roll.sites import FLAG, Growing, Notes, Site, Subscript
 from hopcompat._roll.variables import UNBOUND, Variables, shown
 
 State = dict[str, Packed]
-
-
-class Output(NamedTuple):
-    """What a trip adds to one list."""
-
-    rows: Packed
-    mask: Tensor | None
-    holder: Packed  # the name of a variable that ends the trip with the last of these items, or None
 
 
 class Shared(Unrollable):
@@ -57,13 +49,13 @@ class Trip:
     must_roll: bool
     notes: Notes | None  # for a trip around this one
     bases: dict[int, tuple[Any, Subscript]] = field(default_factory=dict)
+    may_be_skipped: bool = False  # because the loop has ended
+    blanks: dict[str, object] = field(default_factory=dict)  # the true first values of variables that start as zeros
 
-    @property
-    def __code__(self) -> CodeType:
-        """`hopcompat.compile` tells loops apart by this."""
-        return self.body.__code__
-
-    def __call__(self, carry: State, rows: dict[Any, Any]) -> tuple[State, dict[str, Output]]:
+    def __call__(self, carry: State, rows: Values) -> tuple[State, Values]:
+        """For each list, the outputs are its new `rows`, their `mask`, and a `holder`: a variable with the last."""
+        if self.blanks:
+            self._check_blanks(carry, rows)
         variables = Variables(self.site, self.body, self.device)
         with variables.restoring(), outcomes.setting(in_trip=True, ties=[]):
             before = self._start(variables, carry)
@@ -82,16 +74,42 @@ class Trip:
         if aliases.reaches([base for base, subscript in self.bases.values() if subscript.collector is not None]):
             raise SharesSlice("It reaches a tensor that it assigns by rows.")
         self._require_tensors(carry, rows["item"])
-        return new, {name: _output(joined(runs[name], name), added[name][-1], after) for name in runs}
+        outputs = [_outputs(name, joined(runs[name], name), added[name][-1], after) for name in runs]
+        return new, {key: packed for values in outputs for key, packed in values.items()}
 
-    def first_values(self, carry: State, rows: dict[Any, Any]) -> tuple[State, State]:
-        """A step whose output is what the trip gives to variables that had no value."""
+    def results(self, carry: State, rows: Values, start: Mapping[str, object]) -> Values:
+        """All that a trip gives, of whatever types, if some variables `start` with other values."""
         variables = Variables(self.site, self.body, self.device)
         with variables.restoring(), outcomes.setting(in_trip=True, ties=[]):
-            before = self._start(variables, carry)
-            self.body(unpack(rows["item"], "the loop's index"), None)
-            after = variables.state(self.site.carried)
-            return carry, {name: variables.pack(name, value) for name, value in after.items() if name not in before}
+            self._start(variables, carry)
+            for name, value in start.items():
+                variables[name] = value
+            self._run(variables, rows)
+            results: Values = {
+                n: variables.pack(n, value)
+                for n, value in variables.state(self.site.carried).items()
+                if n not in self.shared or n in start
+            }
+            for name in (growing.name for growing in self.lists):
+                results |= {
+                    (name, i): as_run(part, name, self.device).padded for i, part in enumerate(variables[name].parts)
+                }
+        return results
+
+    def first_values(self, carry: State, rows: Values) -> tuple[State, Values]:
+        """A step whose output is what the trip gives to variables that had no value."""
+        results = self.results(carry, rows, {})
+        return carry, {name: results[name] for name in self.site.carried if name in results and name not in carry}
+
+    def _check_blanks(self, carry: State, rows: Values) -> None:
+        variables = Variables(self.site, self.body, self.device)
+        types = {name: (carry.get(name) or variables.pack(name, variables[name])).type for name in self.blanks}
+
+        def from_zeros() -> Values:
+            return self.results(carry, rows, {name: unpack(like.zeros(), name) for name, like in types.items()})
+
+        if not zeros.are_same(lambda: self.results(carry, rows, self.blanks), from_zeros):
+            raise Differs("Its first trip is not that from zeros.")
 
     def _start(self, variables: Variables, carry: State) -> dict[str, Any]:
         for name, value in variables.every().items():
@@ -103,15 +121,15 @@ class Trip:
             variables.extend(growing, [], carry)
         return variables.state(self.site.carried)
 
-    def _run(self, variables: Variables, rows: dict[Any, Any]) -> None:
+    def _run(self, variables: Variables, rows: Values) -> None:
         def run() -> None:
             slices = {number: (base, subscript, rows.get(number)) for number, (base, subscript) in self.bases.items()}
             self.body(unpack(rows["item"], "the loop's index"), slices)
 
-        flags = [variables[self.site.going]] if "may_end" in rows else []
-        flags += [rows["is_real"]] if "is_real" in rows else []
+        flags = [variables[self.site.going]] if self.may_be_skipped else []
+        flags += [rows["is_real"].tensors[0]] if "is_real" in rows else []
         if flags:
-            choose(self.site, variables, flags[0] & flags[-1], run, None, is_padding="may_end" not in rows)
+            choose(self.site, variables, flags[0] & flags[-1], run, None, is_padding=not self.may_be_skipped)
         else:
             run()
 
@@ -135,7 +153,7 @@ class Trip:
                 raise Shared(name)
             if name not in before:
                 raise Differs(f"`{name}` gets a value on some trips only. Give it one before the loop.")
-        if written and not self.follows_another:
+        if not self.follows_another and (written := [name for name in written if name not in self.blanks]):
             raise Differs(f"It writes to `{written[0]}` in place, and then assigns it. Write to a `.clone()`.")
 
     def _require_tensors(self, carry: State, item: Packed) -> None:
@@ -147,6 +165,10 @@ class Trip:
             raise HasNoTensors("It reads no tensor.")
 
 
-def _output(run: Run, last: object, variables: Mapping[str, object]) -> Output:
-    names = [name for name, value in variables.items() if value is last]
-    return Output(run.padded, run.mask, Packed([], Form(None, (Constant(names[0] if names else None),))))
+def _outputs(name: str, run: Run, last: object, variables: Mapping[str, object]) -> Values:
+    outputs: Values = {(name, "rows"): run.padded}
+    if run.mask is not None:
+        outputs[name, "mask"] = Packed([run.mask], BARE_TENSOR)
+    elif holders := [holder for holder, value in variables.items() if value is last]:
+        outputs[name, "holder"] = Packed([], Form(None, (Constant(holders[0]),)))
+    return outputs

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import enum
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -13,11 +14,20 @@ from hopcompat._roll.items import Items, Recording, Run, plain
 from hopcompat._roll.packing import BARE_TENSOR, Packed, Unrollable, pack, unpack
 from hopcompat._roll.sites import FLAG, Growing, Site
 
-UNBOUND: Any = object()
+UNBOUND: Any = enum.Enum("Variable", "UNBOUND").UNBOUND  # type: ignore[attr-defined]
 
 
 def shown(name: str) -> str:
-    return "the returned value" if name.startswith("__result") else name
+    """`explain` leaves out a name in parentheses."""
+    if name.startswith(FLAG):
+        return "(a flag)"
+    return (
+        "the returned value"
+        if name.startswith("__result")
+        else "the comprehension"
+        if name.startswith("__items")
+        else name
+    )
 
 
 class Variables:

@@ -63,7 +63,7 @@ def stand_in(function: ast.FunctionDef) -> set[str]:
     pairs = list(_assignments(function))
     new = [(name, value) for name, value in pairs if _is_new_list(value)]
     new = [(name, value) for name, value in new if name in grown or comprehensions.is_hoisted(value)]
-    uses = _Uses({name for name, _ in new}, {value for _, value in new}, comprehensions.is_hoisted(function))
+    uses = _Uses({name for name, _ in new}, {value for _, value in new}, function)
     for name, value in pairs:
         if not isinstance(value, ast.Name) and uses.may_be_items(value):
             uses.names.add(name)
@@ -72,9 +72,20 @@ def stand_in(function: ast.FunctionDef) -> set[str]:
     return uses.names
 
 
+def _last_uses(function: ast.FunctionDef) -> set[ast.AST]:
+    """The expressions whose list nothing can read afterwards."""
+    own = list(syntax.own_nodes(function.body))
+    repeated = [node for node in own if isinstance(node, (*syntax.LOOPS, *syntax.COMPREHENSIONS))]
+    captured = syntax.names(*[node for node in own if isinstance(node, (*syntax.SCOPES, ast.GeneratorExp))])
+    reads = {node.id: node for node in own if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load)}
+    last: set[ast.AST] = {node for name, node in reads.items() if name not in captured}
+    return last.difference(*map(ast.walk, repeated)) | set(filter(comprehensions.is_hoisted, own))
+
+
 class _Uses(ast.NodeTransformer):
-    def __init__(self, names: set[str], assigned: set[ast.expr], returns_items: bool) -> None:
-        self.names, self.assigned, self._returns_items = names, assigned, returns_items
+    def __init__(self, names: set[str], assigned: set[ast.expr], function: ast.FunctionDef) -> None:
+        self.names, self.assigned = names, assigned
+        self._returns_items, self._last_uses = comprehensions.is_hoisted(function), _last_uses(function)
 
     def may_be_items(self, node: ast.AST) -> bool:
         if isinstance(node, ast.Subscript) and isinstance(node.ctx, ast.Load):
@@ -100,6 +111,7 @@ class _Uses(ast.NodeTransformer):
             items, *rest = node.args
             node.args = [self.visit(node.func), self._as_it_is(items), *map(self.visit, rest)]  # type: ignore[list-item]
             node.keywords = [*map(self.visit, node.keywords)]  # type: ignore[list-item]
+            node.args.insert(0, syntax.placed(ast.Constant(items in self._last_uses), node))
             node.func = syntax.placed(syntax.runtime_call("consume").func, node)
             return node
         field = self._field_for_items(node)
@@ -156,6 +168,6 @@ def _as_read(items: Growing, readers: Sequence[ast.AST]) -> Growing:
             or (syntax.is_runtime_call(node, "truth") and is_it(node.args[0]))
         ):
             depths.append(1)
-        elif syntax.is_runtime_call(node, "consume") and is_it(node.args[1]):  # type: ignore[attr-defined]
+        elif syntax.is_runtime_call(node, "consume") and is_it(node.args[2]):  # type: ignore[attr-defined]
             is_counted = True
     return items._replace(lookback=max(depths), is_counted=is_counted)
