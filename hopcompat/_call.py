@@ -49,6 +49,7 @@ class Call:
     template: int = 0  # the trip whose `layers` the function names
     first_trip: Function | None = None  # what to trace in the loop's place if its first trip changes a type
     met: tuple[Hashable, ...] = ()  # the states from which earlier trips changed one
+    line: str | None = None  # where the user wrote it, if that is not on the stack
     cause: str | None = None  # of a "trip": why the loop could not be traced whole
     capture: Callable[..., Any] | None = None  # takes the place of `capture_with_assignments`, and gives the real call
     length: int = 0  # of a scan without `xs`, whose rows are the layers' tensors and numbers

@@ -83,13 +83,18 @@ class Operators(TorchDispatchMode):
                 raise _compat.DynamicOutputShapeException(func)
             return result
         except _compat.DataDependentOutputException:
+            # One of torch's own functions may ask, out of the sight of `Calls`.
+            is_truth = func is aten._local_scalar_dense.default and args[0].dtype == torch.bool
+            if is_truth and (answer := self._session.ask(args[0])) is not None:
+                return answer
             variable = self._session.variable_of(args[0])
             what = f"`{variable.name}`" if variable else "a tensor"
             message = (
-                f"The body reads the value of {what} ({describe(args[0])}) in Python: with `.item()`, an `if`, or as a "
-                "number, a slice bound or a list index. A lowered body is traced once, without values.\n"
-                "Use `hopcompat.cond` or `torch.where` for an `if`, `hopcompat.switch` for a list, "
-                "`x.narrow(0, i, n)` for a slice, and keep other numbers as tensors."
+                f"The body reads the value of {what} ({describe(args[0])}) in Python: with `.item()`, or as a number, "
+                "a slice bound or a list index. A lowered body is traced once, without values.\n"
+                "Keep numbers as tensors. For `x[:n]`, keep the full shape and mask it: `x * (torch.arange(len(x)) < n)`"
+                ". For `x[i : i + 2]` write `x.narrow(0, i, 2)`. Choose from a list with `torch.stack(items)[i]`, and "
+                "among functions with `hopcompat.cond` or `hopcompat.switch`."
             )
         except _compat.DynamicOutputShapeException:
             message = (

@@ -16,10 +16,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from hopcompat import _compat
+from hopcompat._capture.numbers import Number
 from hopcompat._capture.session import Session
-from hopcompat._capture.stack import caller
+from hopcompat._capture.stack import caller, is_about_to_raise, is_asked_for_truth
 from hopcompat._capture.variables import Role
-from hopcompat._errors import TraceError
+from hopcompat._errors import TraceError, describe
 
 _INT_TOKEN = -(2**31) + 7
 _QUANTIZATION = "torch.ao.quantization"
@@ -48,6 +49,10 @@ class Escapes:
             Tensor.__int__: self._int,
             Tensor.__bool__: self._bool,
             Tensor.item: self._item,
+            Tensor.__format__: lambda tensor, _: f"<{describe(tensor)}>",
+            **dict.fromkeys((torch.equal, Tensor.equal), self._equal),
+            **dict.fromkeys((torch.allclose, Tensor.allclose), self._allclose),
+            **dict.fromkeys((torch.is_nonzero, Tensor.is_nonzero), self._truth),
             F.batch_norm: self._batch_norm,
             torch.batch_norm: self._raw_batch_norm,
             torch.tensor: self._tensor,
@@ -69,7 +74,7 @@ class Escapes:
         if _in_qparams(frame) or (count is not None and self._session.lift(count) is tensor):
             self._hold(tensor)
             return math.nan
-        return float(tensor)
+        return math.nan if is_about_to_raise() else float(tensor)
 
     def _int(self, tensor: Tensor) -> int:
         if not _in_qparams(caller()):
@@ -110,12 +115,26 @@ class Escapes:
 
     def _item(self, tensor: Tensor) -> Any:
         """A stand-in's `__bool__` calls `item`."""
-        return self._bool(tensor) if tensor.dtype == torch.bool else tensor.item()
+        if tensor.numel() == 1 and not is_asked_for_truth() and is_about_to_raise():
+            return Number(tensor.detach().reshape(()), describe(tensor))
+        return self._bool(tensor) if tensor.dtype == torch.bool or is_asked_for_truth() else tensor.item()
+
+    def _truth(self, tensor: Tensor) -> bool:
+        if tensor.numel() != 1:
+            raise RuntimeError(f"The truth of a tensor ({describe(tensor)}) is ambiguous. Use `.any()` or `.all()`.")
+        answer = self._session.ask(tensor)
+        return bool(tensor.item()) if answer is None else answer
+
+    def _equal(self, input: Tensor, other: Tensor) -> bool:
+        return input.shape == other.shape and self._truth((input == other).all())
+
+    def _allclose(self, *args: Any, **kwargs: Any) -> bool:
+        return self._truth(torch.isclose(*args, **kwargs).all())
 
     def _bool(self, tensor: Tensor) -> bool:
         frame = caller()
         if not frame.f_globals.get("__name__", "").startswith(_QUANTIZATION):
-            return bool(tensor.item())
+            return self._truth(tensor)
         module = frame.f_locals.get("self")
         if frame.f_code.co_name == "check_min_max_valid":
             # `min <= max` is asserted, and `min == inf` or `min > max` is tested, depending on the release.
@@ -126,7 +145,7 @@ class Escapes:
             return self._assume(tensor, self._switch(tensor), message)
         if frame.f_code.co_name == "forward" and hasattr(module, "averaging_constant"):
             return self._start_average(module, frame.f_locals["x"])
-        return bool(tensor.item())
+        return self._truth(tensor)
 
     def _start_average(self, observer: Any, x: Tensor) -> bool:
         """A moving-average observer asks if this is its first batch. Started at that batch, it need not know."""

@@ -48,14 +48,17 @@ class History:
         """A call in the body's own Python, which began when the clock read `since`."""
         self._calls.append(_Call(name, arguments, result, _storages(self._writes[since:])))
 
-    def used_after_write(self, used: Tensor, state: Tensor, part: Window | None, surely: bool = True) -> bool:
+    def is_written(self, tensor: Tensor, since: int) -> bool:
+        return _storages([tensor])[0] in _storages(self._writes[since:])
+
+    def used_after_write(self, used: Tensor, state: Tensor, part: Window | None, surely: bool = True, since: int = 0) -> bool:
         """Whether `used` is still read after a write to `part` of `state`'s memory, or with None to any of it.
 
         Without `surely`, a write that may miss the part counts too.
         """
         storage, target = _storages([used, state])
         for clock, written in enumerate(self._writes):
-            if _storages([written]) != [target]:
+            if clock < since or _storages([written]) != [target]:
                 continue
             # A tensor index picks its elements when the loop runs, most often the rows after the one it starts from.
             may_miss = part is not None and clock in self._indexed and _count(written.shape) > _count(part.shape)

@@ -6,6 +6,7 @@ Where Python would raise, or go past 64 bits, the graph checks for that.
 
 from __future__ import annotations
 
+import math
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
@@ -176,7 +177,7 @@ class Number:
         self._needed("`int()`")
 
     def __float__(self) -> float:
-        self._needed("`float()` or a function from outside torch")
+        return math.nan if is_about_to_raise() else self._needed("`float()` or a function from outside torch")
 
     def __hash__(self) -> int:
         self._needed("a key")

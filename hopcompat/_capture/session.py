@@ -13,9 +13,11 @@ from torch.fx import Node
 
 from hopcompat import _compat
 from hopcompat._assertions import Failure
+from hopcompat._capture import questions
 from hopcompat._capture.generator import Generator
 from hopcompat._capture.history import History
 from hopcompat._capture.marking import Marks
+from hopcompat._capture.questions import Parted, Path
 from hopcompat._capture.variables import Role, Variable
 from hopcompat._compat.layouts import set_view_bits
 from hopcompat._errors import FirstTrip, HopCompatError, StateError, located
@@ -90,6 +92,8 @@ class Session(Tracer):
         self.inner: list[Any] = []  # a `Lowering` for each loop and branch in the body
         self.refusal: HopCompatError | None = None
         self.internal = False
+        self.path: Path | None = None  # None where a question cannot be answered
+        self.parted: list[Parted] = []
         self.escaped: Tensor | None = None  # the tensor for which the body holds a token
         self._functional = _compat.FunctionalTensorMode()
         # Made once and kept: on 2.9, collecting them empties the tensors that they share with autograd.
@@ -170,6 +174,16 @@ class Session(Tracer):
         all_held = self.stand_in(self.scope.hidden(Role.CHECK, "all checks", spec))
         self.stand_in(self.scope.hidden(Role.CHECK, failure.message, spec, failure)).logical_and_(condition | ~all_held)
         all_held.logical_and_(condition)
+
+    def ask(self, tensor: Tensor) -> bool | None:
+        """The truth of a tensor of one element, on the path that is being traced. None if there is no answer."""
+        regions = questions.current()
+        if self.path is None or regions is None or getattr(self.unwrap(tensor), "constant", None) is not None:
+            return None
+        regions.place(self.path)
+        if self.path.answers is None:
+            return None
+        return self.path.answer((tensor if tensor.dtype == torch.bool else tensor != 0).reshape(()), self.node(tensor))
 
     def unless_failed(self, predicate: Tensor) -> Tensor:
         """A `raise` may be all that ends a loop."""

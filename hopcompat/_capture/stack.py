@@ -30,3 +30,12 @@ def is_about_to_raise() -> bool:
         ):
             return instruction.opname.startswith("RAISE")
     return False
+
+
+def is_asked_for_truth() -> bool:
+    frame, end = sys._getframe(1), caller()
+    while frame is not end and frame.f_back is not None:
+        if frame.f_code.co_name == "__bool__":
+            return True
+        frame = frame.f_back
+    return False

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import sys
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -14,13 +15,14 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from hopcompat import _compat
 from hopcompat._call import Call, Function, Tree
-from hopcompat._capture import aliasing, collectives, custom, marking, xla
+from hopcompat._capture import aliasing, collectives, custom, marking, parting, xla
 from hopcompat._capture.calls import Calls
 from hopcompat._capture.dispatch import Operators
 from hopcompat._capture.earlier import EarlierGraphs
 from hopcompat._capture.escapes import refuse_unused_token
 from hopcompat._capture.indexing import Indexing
 from hopcompat._capture.numbers import Numbers
+from hopcompat._capture.questions import Path
 from hopcompat._capture.redirects import redirected
 from hopcompat._capture.session import Scope, Session, current_session
 from hopcompat._capture.starts import check_indexed_starts
@@ -214,6 +216,7 @@ class _Run:
         self, session: Session, function: Function, carries: list[Variable], rows: list[Variable], earlier: list[_Run]
     ) -> None:
         self.session = session
+        session.path = Path(sys._getframe())
         with session.active(), redirected():
             try:
                 new, result = function([*map(session.stand_in, carries)], [*map(session.stand_in, rows)])
@@ -255,11 +258,12 @@ class _Run:
         session.generator.refuse_escape(self._values.values())
         refuse_tangents((getattr(output, "name", "result"), value) for output, value in self._values.items())
         self._note_memory(carried, results, written)
+        parting.check(session)
         self.shared = [
             (carry, other)
             for carry in carried
             for other in final
-            if other is not carry and _compat.storage_of(final[carry]) == _compat.storage_of(final[other])
+            if other is not carry and parting.may_share(session, final[carry], final[other])
         ]
         session.marks.note_outputs(self._values.values())
         self.trace = Trace(
@@ -301,6 +305,7 @@ class _Run:
         if not outputs or not leaves:
             return
         values = [self._values[output] for output in outputs]
+        session.path = Path(sys._getframe(), can_be_root=False)
         with session.active(), redirected(), _compat.disable_autocast():
             self._refuse_leaks(values)
             if not switches.transformed:  # A transform takes every derivative from the marks.

@@ -189,8 +189,8 @@ class _Cutter:
             marked=marked_record(record, [trace.marked(inputs, outputs) for trace in traces]),
             is_transformed=_context.switches.transformed,
         )
-        if reports:
-            _report(Lowering(call, self._captured, part, inputs, user_line()))
+        if reports and call.kind != "probe":
+            _report(Lowering(call, self._captured, part, inputs, call.line or user_line()))
         return part
 
 

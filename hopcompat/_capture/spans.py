@@ -1,0 +1,280 @@
+"""Runs of statements that can be made a function of their own, so that the sides of an `if` join where they end."""
+
+from __future__ import annotations
+
+import __future__
+
+import ast
+import copy
+import functools
+import linecache
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass
+from types import CodeType, FrameType
+from typing import NamedTuple
+
+# Of the function that a span is made
+NAME = "hopcompat_span"
+
+_SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef, ast.Lambda)
+_NEED_THEIR_FRAME = frozenset({"super", "locals", "vars", "eval", "exec"})
+
+
+class Span(NamedTuple):
+    source: Source
+    start: tuple[int, int]  # line and column
+    end: tuple[int, int]
+    loop: tuple[int, int] | None  # the start of the innermost loop around it
+    disposable: frozenset[str]  # the local variables that it assigns, if reading an unset one is sure to be noticed
+
+    def contains(self, other: Span) -> bool:
+        return self.source is other.source and self.start <= other.start and other.end <= self.end
+
+
+@dataclass(frozen=True, eq=False)
+class Source:
+    """A file, or a notebook's cell."""
+
+    filename: str
+    tree: ast.Module
+
+    def function_at(self, line: int) -> ast.FunctionDef | None:
+        around = [node for node in self._functions if node.body[0].lineno <= line <= _end(node)[0]]
+        return max(around, key=_start, default=None)
+
+    @functools.cached_property
+    def _functions(self) -> list[ast.FunctionDef]:
+        return [node for node in ast.walk(self.tree) if isinstance(node, ast.FunctionDef)]
+
+    def made(self, code: CodeType) -> bool:
+        """Whether `code` is what this text compiles to. The file may have been edited, or its asserts rewritten."""
+        statement = next((s for s in self.tree.body if _end(s)[0] >= code.co_firstlineno), None)
+        # A notebook compiles statement by statement.
+        parts = [self.tree.body] if statement is None else [self.tree.body, [statement]]
+        return any(code in _compiled(self, tuple(part), _future_flags(code)) for part in parts)
+
+    def holds(self, code: CodeType, spans: Collection[Span]) -> bool:
+        """Whether it is the code of a function with one of the spans in it, at any depth."""
+        if code.co_filename != self.filename or code.co_name.startswith("<"):
+            return False
+        last = max(line or 0 for inner in codes_in(code) for _, _, line in inner.co_lines())
+        return any(code.co_firstlineno <= span.start[0] <= last for span in spans) and self.made(code)
+
+    def rewritten(self, code: CodeType, runners: dict[Span, Callable[..., object]]) -> CodeType:
+        """`code`, in which each span is a function that its runner is called with."""
+        statement = copy.deepcopy(next(s for s in self.tree.body if _end(s)[0] >= code.co_firstlineno))
+        functions = [node for node in ast.walk(statement) if isinstance(node, ast.FunctionDef)]
+        for function in functions:
+            _Wrapper(function, list(runners)).visit_blocks(function)
+        module = ast.fix_missing_locations(ast.Module([statement], []))
+        whole = compile(module, self.filename, "exec", _future_flags(code), dont_inherit=True)
+        (new,) = (c for c in codes_in(whole) if (c.co_name, c.co_firstlineno) == (code.co_name, code.co_firstlineno))
+        return _with_constants(new, {_token(number): runner for number, runner in enumerate(runners.values())})
+
+
+def source_of(frame: FrameType) -> Source | None:
+    return _parsed(frame.f_code.co_filename, "".join(linecache.getlines(frame.f_code.co_filename, frame.f_globals)))
+
+
+@functools.lru_cache(maxsize=64)
+def _parsed(filename: str, text: str) -> Source | None:
+    try:
+        return Source(filename, ast.parse(text)) if text else None
+    except SyntaxError:
+        return None
+
+
+@functools.lru_cache(maxsize=64)
+def _compiled(source: Source, statements: tuple[ast.stmt, ...], flags: int) -> list[CodeType]:
+    flags |= ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
+    return list(codes_in(compile(ast.Module(list(statements), []), source.filename, "exec", flags, dont_inherit=True)))
+
+
+def _future_flags(code: CodeType) -> int:
+    return code.co_flags & __future__.annotations.compiler_flag
+
+
+def codes_in(code: CodeType) -> Iterator[CodeType]:
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from codes_in(constant)
+
+
+def _token(number: int) -> bytes:
+    return f"{NAME} {number}".encode()
+
+
+def _with_constants(code: CodeType, constants: dict[bytes, Callable[..., object]]) -> CodeType:
+    """A runner is a constant, since a function cannot be given another closure or other globals."""
+
+    def replaced(constant: object) -> object:
+        if isinstance(constant, CodeType):
+            return _with_constants(constant, constants)
+        return constants.get(constant, constant) if isinstance(constant, bytes) else constant
+
+    return code.replace(co_consts=tuple(map(replaced, code.co_consts)))
+
+
+# Finding spans
+
+
+def around(source: Source, function: ast.FunctionDef, line: int) -> list[Span]:
+    """From the inside out: the statement, the statement with the rest of its block, and the same for each around it."""
+    spans: list[Span] = []
+    can_dispose = not any(getattr(node, "handlers", None) for node in _own_nodes(function.body))
+    shared = _declared(function, ast.Global) | _declared(function, ast.Nonlocal)
+    levels = list(_levels(function, line))
+    for depth, (owner, block, first, last) in enumerate(levels):
+        loop = next((_start(o) for o, *_ in levels[depth:] if isinstance(o, (ast.For, ast.While))), None)
+        for run in block[first : last + 1], block[first:]:
+            if _can_leave(run, owner, block) and not _is_elif(owner, block):
+                disposable = _assigned(run) - shared if can_dispose else frozenset()
+                spans.append(Span(source, _start(run[0]), _end(run[-1]), loop, disposable))
+    return list(dict.fromkeys(spans))
+
+
+def is_in_try(function: ast.FunctionDef, line: int) -> bool:
+    return any(isinstance(o, ast.Try) and o.handlers and block is o.body for o, block, *_ in _levels(function, line))
+
+
+def _levels(owner: ast.AST, line: int) -> Iterator[tuple[ast.AST, list[ast.stmt], int, int]]:
+    """Innermost first, each block that holds the line, with the first and the last of its statements on that line."""
+    for holder, block in _blocks(owner):
+        hits = [i for i, statement in enumerate(block) if statement.lineno <= line <= _end(statement)[0]]
+        if not hits:
+            continue
+        statement = block[hits[0]]
+        if len(hits) == 1 and statement.lineno != line and not isinstance(statement, _SCOPES):
+            yield from _levels(statement, line)
+        yield holder, block, hits[0], hits[-1]
+
+
+def _blocks(node: ast.AST) -> Iterator[tuple[ast.AST, list[ast.stmt]]]:
+    for name in ("body", "orelse", "finalbody"):
+        if isinstance(block := getattr(node, name, None), list) and block:
+            yield node, block
+    for clause in (*getattr(node, "handlers", ()), *getattr(node, "cases", ())):
+        yield clause, clause.body
+
+
+def _is_elif(owner: ast.AST, block: list[ast.stmt]) -> bool:
+    """A chain of them is one branch with many sides."""
+    return isinstance(owner, ast.If) and block is owner.orelse and block[0].col_offset == owner.col_offset
+
+
+def _can_leave(run: Sequence[ast.stmt], owner: ast.AST, block: list[ast.stmt]) -> bool:
+    """Whether the statements mean the same in a function of their own."""
+    is_tail = run[-1] is block[-1]
+    for node in _own_nodes(run):
+        if isinstance(node, (ast.Yield, ast.YieldFrom, ast.Await, ast.Global, ast.Nonlocal)):
+            return False
+        if isinstance(node, ast.Name) and node.id in _NEED_THEIR_FRAME:
+            return False
+        if isinstance(node, ast.Return) and not (is_tail and isinstance(owner, ast.FunctionDef)):
+            return False
+    ends_trip = is_tail and isinstance(owner, (ast.For, ast.While)) and block is owner.body
+    return all(isinstance(jump, ast.Continue) and ends_trip for jump in _jumps(run))
+
+
+def _jumps(nodes: Sequence[ast.AST]) -> Iterator[ast.stmt]:
+    """Each `break` and `continue` whose loop lies outside."""
+    for node in nodes:
+        if isinstance(node, (ast.Break, ast.Continue)):
+            yield node
+        elif isinstance(node, (ast.For, ast.While)):
+            yield from _jumps(node.orelse)
+        elif not isinstance(node, _SCOPES):
+            yield from _jumps(list(ast.iter_child_nodes(node)))
+
+
+def _own_nodes(nodes: Sequence[ast.AST]) -> Iterator[ast.AST]:
+    """Without the insides of functions and classes, and without the variables of comprehensions."""
+    for node in nodes:
+        yield node
+        if isinstance(node, ast.comprehension):
+            yield from _own_nodes([node.iter, *node.ifs])
+        elif not isinstance(node, _SCOPES):
+            yield from _own_nodes(list(ast.iter_child_nodes(node)))
+
+
+def _assigned(run: Sequence[ast.stmt]) -> frozenset[str]:
+    def names(node: ast.AST) -> list[str | None]:
+        if isinstance(node, ast.Name):
+            return [] if isinstance(node.ctx, ast.Load) else [node.id]
+        if isinstance(node, ast.alias):
+            return [node.asname or node.name.partition(".")[0]]
+        return [getattr(node, "name", None), getattr(node, "rest", None)]  # a `def`, an `except` or a pattern
+
+    return frozenset(name for node in _own_nodes(run) for name in names(node) if name)
+
+
+def _declared(function: ast.FunctionDef, kind: type[ast.Global] | type[ast.Nonlocal]) -> set[str]:
+    return {name for node in _own_nodes(function.body) if isinstance(node, kind) for name in node.names}
+
+
+def _start(node: ast.stmt) -> tuple[int, int]:
+    return node.lineno, node.col_offset
+
+
+def _end(node: ast.stmt) -> tuple[int, int]:
+    return node.end_lineno or node.lineno, node.end_col_offset or 0
+
+
+# Making them functions
+
+
+class _Wrapper:
+    def __init__(self, function: ast.FunctionDef, spans: list[Span]) -> None:
+        self._spans, self._globals = spans, _declared(function, ast.Global)
+
+    def visit_blocks(self, node: ast.AST) -> None:
+        for _, block in list(_blocks(node)):
+            block[:] = self._wrapped(block, ())
+
+    def _wrapped(self, block: list[ast.stmt], done: Collection[Span]) -> list[ast.stmt]:
+        if not block:
+            return []
+        ends = {_end(statement): position for position, statement in enumerate(block)}
+        spans = [span for span in self._spans if span.start == _start(block[0]) and span.end in ends]
+        span = max((span for span in spans if span not in done), key=lambda span: span.end, default=None)
+        if span is None:
+            if not isinstance(block[0], _SCOPES):
+                self.visit_blocks(block[0])
+            return [block[0], *self._wrapped(block[1:], ())]
+        run, rest = block[: ends[span.end] + 1], block[ends[span.end] + 1 :]
+        names, returns = _assigned(run), any(isinstance(node, ast.Return) for node in _own_nodes(run))
+        inner = self._wrapped([_Unnested(set(_jumps(run))).visit(statement) for statement in run], [*done, span])
+        return [*self._called(inner, span, names, returns), *self._wrapped(rest, ())]
+
+    def _called(self, body: list[ast.stmt], span: Span, names: frozenset[str], returns: bool) -> list[ast.stmt]:
+        own, shared = sorted(names - self._globals), sorted(names & self._globals)
+        lines = [
+            f"if False: {' = '.join([*own, '0'])}",  # They stay variables of the function around.
+            f"def {NAME}():",
+            f"    nonlocal {', '.join(own)}" if own else "    pass",
+            f"    global {', '.join(shared)}" if shared else "    pass",
+            f"{'return ' if returns else ''}{_token(self._spans.index(span))!r}.__call__({NAME})",
+        ]
+        statements = ast.parse("\n".join(lines)).body
+        for node in (node for statement in statements for node in ast.walk(statement)):
+            for attribute, value in zip(("lineno", "col_offset", "end_lineno", "end_col_offset"), span.start * 2):
+                setattr(node, attribute, value)
+        statements[1].body += body  # type: ignore[attr-defined]
+        return statements
+
+
+class _Unnested(ast.NodeTransformer):
+    """For a function that stands for the end of a loop's body, and whose variables are all `nonlocal`."""
+
+    def __init__(self, jumps: Collection[ast.stmt]) -> None:
+        self._jumps = jumps
+
+    def visit_Continue(self, node: ast.Continue) -> ast.stmt:
+        return ast.copy_location(ast.Return(None), node) if node in self._jumps else node
+
+    def visit_AnnAssign(self, node: ast.AnnAssign) -> ast.stmt:
+        return ast.copy_location(ast.Pass() if node.value is None else ast.Assign([node.target], node.value), node)
+
+    def visit_ClassDef(self, node: ast.ClassDef) -> ast.stmt:
+        return node
