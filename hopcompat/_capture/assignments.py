@@ -15,13 +15,14 @@ from torch import Tensor
 
 from hopcompat import _compat, _trees
 from hopcompat._call import Call, Function, Tree
-from hopcompat._capture import side_effects
+from hopcompat._capture import scratch, side_effects
 from hopcompat._capture.closure import MISSING, Change, Closure, Slot
 from hopcompat._capture.forms import Example, Form
 from hopcompat._capture.session import Scope, current_session
 from hopcompat._capture.trace import Captured, capture
 from hopcompat._capture.variables import Role
-from hopcompat._errors import FirstTrip, HopCompatError, StateError, fail
+from hopcompat._context import switches
+from hopcompat._errors import FirstTrip, HopCompatError, StateError, TraceError, fail
 from hopcompat._ir.records import counter_device
 
 # A context in which symbolic sizes have a meaning
@@ -96,6 +97,7 @@ class _Places:
         self._call, self._example = call, example
         self._device = counter_device([*call.carry, *call.xs, *([] if call.index is None else [call.index])])
         self._memos: list[Slot] = []
+        self._fillers: dict[Slot, Tree] = {}
         self.known: dict[int, str] = {}  # the objects that were there before the trace
         self.carried: dict[Slot, Form] = {}
         self.produced: list[Slot] = []
@@ -105,8 +107,9 @@ class _Places:
         call = self._call
         if not self.carried and not self.produced:
             return call
-        held = [tensor for slot, form in self.carried.items() for tensor in self._tensors(form, slot.get())]
-        names = [name for slot, form in self.carried.items() for name in form.names(slot.get(), slot.name)]
+        starts = [(form, self._fillers.get(slot, slot.get()), slot.name) for slot, form in self.carried.items()]
+        held = [tensor for form, value, _ in starts for tensor in self._tensors(form, value)]
+        names = [name for form, value, root in starts for name in form.names(value, root)]
         return dataclasses.replace(
             call,
             functions=[self._assigning(function, number == 0) for number, function in enumerate(call.functions)],
@@ -194,7 +197,8 @@ class _Places:
         if lost := [change for change in others if change.slot is None]:
             self._refuse(lost, None)
         if others and self._call.repeats:
-            self._refuse(others, FirstTrip.TRACED)
+            self._fill(others)
+            return
         for change, form in zip(changes, forms):
             assert change.slot is not None
             self.carried.pop(change.slot, None)
@@ -203,12 +207,22 @@ class _Places:
             else:
                 self.carried[change.slot] = form
 
+    def _fill(self, changes: list[Change]) -> None:
+        """Scratch is carried from a value of its type. Anything else needs a first trip."""
+        call = self._call
+        is_exported = _compat.is_exporting() or switches.follows_assignments
+        fillers = scratch.fillers(self.extended(), changes) if is_exported and call.first_trip is not None else None
+        if fillers is None or not self._fillers.keys().isdisjoint(fillers):
+            self._refuse(changes, FirstTrip.TRACED)
+        self._fillers.update(fillers)
+        self.carried.update({slot: Form.of(value, self._example) for slot, value in fillers.items()})
+
     def _keeps_memo(self, change: Change) -> bool:
         """What a library has learnt about a type stays learnt. If it changes again, it was no memo."""
         if change.slot is None:
             return False
         for memo in self._memos:
-            if memo.holder is change.slot.holder and memo.key == change.slot.key and not side_effects.is_memo(change):
+            if memo.place == change.slot.place and not side_effects.is_memo(change):
                 memo.set(MISSING)
                 self._refuse([change], None)
         if not side_effects.is_memo(change) or len(self._memos) >= side_effects.MOST_MEMOS:
@@ -239,8 +253,8 @@ class _Places:
 
     def offer_first_trip(self, error: HopCompatError) -> None:
         """A number whose value the body needs may change on the first trip only."""
-        slots = [slot for slot, form in self.carried.items() if form.kinds and f"`{slot.name}`" in str(error)]
-        if any(map(self._may_settle, slots)):
+        slots = [slot for slot, form in self.carried.items() if form.kinds]
+        if isinstance(error, TraceError) and any(map(self._may_settle, slots)):
             error.first_trip = FirstTrip.TRACED
 
     def _refuse(self, changes: list[Change], first_trip: FirstTrip | None) -> NoReturn:

@@ -16,7 +16,7 @@ from hopcompat._capture import attention, cells, sparse
 from hopcompat._capture.escapes import Escapes
 from hopcompat._capture.session import Session
 from hopcompat._capture.variables import Role, Variable
-from hopcompat._errors import GradientError, StateError, TraceError, describe
+from hopcompat._errors import FirstTrip, GradientError, StateError, TraceError, describe
 from hopcompat._ir.strided import Window
 from hopcompat._ir.tracer import map_tensors
 
@@ -134,6 +134,7 @@ class Calls(TorchFunctionMode):
                 StateError,
                 f"The body assigns `{name}.data`.\n  before: {describe(tensor)}\n  after:  {describe(value)}\n"
                 "That works for a closed-over tensor that keeps its type. Otherwise write `.data.copy_(...)`.",
+                FirstTrip.RUN if isinstance(tensor, torch.nn.Parameter) and variable is None else None,
             )
         # Views of the old data keep the old values, so the write goes to a copy.
         with torch.enable_grad():

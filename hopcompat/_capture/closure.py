@@ -53,6 +53,11 @@ class Slot:
     def is_contents(self) -> bool:
         return self.key is _CONTENTS and not isinstance(self.holder, dict)
 
+    @property
+    def place(self) -> tuple[int, object]:
+        """Equal for two slots of the same place."""
+        return id(self.holder), self.key
+
     def get(self) -> Any:
         if self.is_contents:
             return list(self.holder)

@@ -92,9 +92,9 @@ class Operators(TorchDispatchMode):
             message = (
                 f"The body reads the value of {what} ({describe(args[0])}) in Python: with `.item()`, or as a number, "
                 "a slice bound or a list index. A lowered body is traced once, without values.\n"
-                "Keep numbers as tensors. For `x[:n]`, keep the full shape and mask it: `x * (torch.arange(len(x)) < n)`"
-                ". For `x[i : i + 2]` write `x.narrow(0, i, 2)`. Choose from a list with `torch.stack(items)[i]`, and "
-                "among functions with `hopcompat.cond` or `hopcompat.switch`."
+                "Keep numbers as tensors. For `x[:n]`, keep the full shape and mask it: "
+                "`x * (torch.arange(len(x)) < n)`. For `x[i : i + 2]` write `x.narrow(0, i, 2)`. Choose from a list "
+                "with `torch.stack(items)[i]`, and among functions with `hopcompat.cond` or `hopcompat.switch`."
             )
         except _compat.DynamicOutputShapeException:
             message = (

@@ -51,7 +51,9 @@ class History:
     def is_written(self, tensor: Tensor, since: int) -> bool:
         return _storages([tensor])[0] in _storages(self._writes[since:])
 
-    def used_after_write(self, used: Tensor, state: Tensor, part: Window | None, surely: bool = True, since: int = 0) -> bool:
+    def used_after_write(
+        self, used: Tensor, state: Tensor, part: Window | None, surely: bool = True, since: int = 0
+    ) -> bool:
         """Whether `used` is still read after a write to `part` of `state`'s memory, or with None to any of it.
 
         Without `surely`, a write that may miss the part counts too.

@@ -169,7 +169,9 @@ def _found_at(line: str) -> set[Span]:
 
 def _is_covered(span: Span, others: set[Span]) -> bool:
     """Sides that join only where those of a larger region do gain nothing."""
-    return any(other != span and other.contains(span) and (other.end, other.loop) == (span.end, span.loop) for other in others)
+    return any(
+        other != span and other.contains(span) and (other.end, other.loop) == (span.end, span.loop) for other in others
+    )
 
 
 def _frames(root: FrameType) -> Iterator[FrameType]:

@@ -88,6 +88,7 @@ class Session(Tracer):
         self.history = History()
         self.marks = Marks(self, self.recorder.graph)
         self.generator = Generator(self)
+        self.has_grad = torch.is_grad_enabled()
         self.draws = False
         self.inner: list[Any] = []  # a `Lowering` for each loop and branch in the body
         self.refusal: HopCompatError | None = None

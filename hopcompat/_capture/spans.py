@@ -1,7 +1,6 @@
 """Runs of statements that can be made a function of their own, so that the sides of an `if` join where they end."""
 
 from __future__ import annotations
-
 import __future__
 
 import ast

@@ -28,6 +28,7 @@ from hopcompat._capture.session import Scope, Session, current_session
 from hopcompat._capture.starts import check_indexed_starts
 from hopcompat._capture.tangents import refuse_tangents
 from hopcompat._capture.variables import Output, Role, Trace, Variable
+from hopcompat._compat.export import module_calls_unrecorded
 from hopcompat._compat.layouts import estimates
 from hopcompat._context import switches
 from hopcompat._errors import GROWS, CarryError, FirstTrip, GradientError, StateError, TraceError, describe, fail
@@ -52,6 +53,8 @@ def capture(call: Call, scope: Scope, after_each: Callable[[], object]) -> Captu
             f"A lowered `{call.label}` cannot run under `torch.jit.trace`.\nUse `torch.export`, or plain eager mode.",
         )
     with contextlib.ExitStack() as sessions:
+        if _compat.is_exporting() and tracer.current() is None:
+            sessions.enter_context(module_calls_unrecorded())
         return _capture(call, scope, after_each, sessions)
 
 

@@ -258,3 +258,14 @@ def intercept_functions(around: Callable[[type, Sequence[Any], Callable[[], Any]
             del owner.apply  # type: ignore[attr-defined]
         else:
             owner.apply = original  # type: ignore[attr-defined]
+
+
+@contextlib.contextmanager
+def module_calls_unrecorded() -> Iterator[None]:
+    """Export notes which module is running, and loses count if an exception leaves one. Our traces raise many."""
+    recording = torch.nn.Module.__call__
+    torch.nn.Module.__call__ = torch.nn.Module._wrapped_call_impl  # type: ignore[method-assign]
+    try:
+        yield
+    finally:
+        torch.nn.Module.__call__ = recording  # type: ignore[method-assign]

@@ -13,10 +13,10 @@ from torch import Tensor, nn
 from torch.fx import Node
 from torch.overrides import TorchFunctionMode
 
-from hopcompat import _compat, _context
+from hopcompat import _compat, _context, _trees
 from hopcompat._call import Call
 from hopcompat._compat import export as export_compat
-from hopcompat._errors import ArgumentError, StateError, describe, fail, user_line
+from hopcompat._errors import GROWS, ArgumentError, StateError, describe, fail, user_line
 from hopcompat._interop.export_buffers import keep_from_folding, may_be_written, warn_of_inlining
 from hopcompat._results import same_type
 
@@ -50,16 +50,19 @@ def export(
     if not isinstance(args, (tuple, list)):
         fail(ArgumentError, f"`args` must be a tuple, but it is a {describe(args)}. Write `(x,)` for one argument.")
     snapshot = Closure([module])
+    lost: list[tuple[Change, str]] = []
     try:
         for layer in filter(_reads_values, module.modules()):
             vars(layer)["forward"] = functools.partial(_inline, layer.forward)
         identities = {name: id(tensor) for name, tensor in _tensors(module).items()}
-        export_compat.intercept_calls(module, functools.partial(_traced_call, module, identities))
+        export_compat.intercept_calls(module, functools.partial(_traced_call, module, identities, lost))
         with export_compat.keeping_nested_graphs(), export_compat.allowing_repeated_operands():
             program = torch.export.export(module, tuple(args), dict(kwargs or {}), dynamic_shapes=dynamic_shapes)
     finally:
         snapshot.restore()
         _compat.remove_assignment_hooks()
+    if lost and not _may_forget(module, (tuple(args), dict(kwargs or {})), lost, dynamic_shapes is None):
+        fail(StateError, "\n".join(problem for _, problem in lost))
     _own_tensors(program)
     _separate_names(program)
     if not is_for_onnx():
@@ -150,8 +153,14 @@ def _tensors(module: nn.Module) -> dict[str, Tensor]:
     return dict([*module.named_parameters(remove_duplicate=False), *module.named_buffers(remove_duplicate=False)])
 
 
-def _traced_call(module: nn.Module, identities: dict[str, int], call: Callable[[], Any]) -> Any:
-    """The call that export traces. By now it has swapped the model's tensors, which had `identities`, for its own."""
+def _traced_call(
+    module: nn.Module, identities: dict[str, int], lost: list[tuple[Change, str]], call: Callable[[], Any]
+) -> Any:
+    """The call that export traces. By now it has swapped the model's tensors, which had `identities`, for its own.
+
+    `lost` gains the changes that the program cannot keep, each with the reason.
+    """
+    from hopcompat._capture import side_effects
     from hopcompat._capture.closure import Closure
     from hopcompat._capture.indexing import Indexing
 
@@ -168,9 +177,10 @@ def _traced_call(module: nn.Module, identities: dict[str, int], call: Callable[[
         ):
             output = call()
     finally:
-        changes = [change for change in snapshot.restore() if not _is_recomputed(change)]
-    if problems := [problem for change in changes if (problem := _problem(change))]:
-        fail(StateError, "\n".join(problems))
+        changes = [change for change in snapshot.restore() if not side_effects.is_derived_weight(change)]
+    changes = [change for change in changes if not side_effects.is_memo(change)]
+    lost[:] = [(change, problem) for change in changes if (problem := _problem(change))]
+    changes = [change for change in changes if _problem(change) is None]
 
     # An exported program keeps a write to a buffer, but loses an assignment. What still refers to the memory that is
     # about to be overwritten, as in `self.a, self.b = self.b, self.a`, gets a copy first.
@@ -193,13 +203,21 @@ def _traced_call(module: nn.Module, identities: dict[str, int], call: Callable[[
     return output
 
 
-def _is_recomputed(change: Change) -> bool:
-    """The hook-based `spectral_norm` and `weight_norm` make `weight` anew before each use, so it is not state."""
-    slot = change.slot
-    if slot is None or not isinstance(slot.holder, dict):
+def _may_forget(
+    module: nn.Module, arguments: tuple[tuple[Any, ...], dict[str, Any]], lost: list[tuple[Change, str]], is_fixed: bool
+) -> bool:
+    from hopcompat._interop import export_scratch
+
+    def forward(model: nn.Module) -> Any:
+        args, kwargs = _trees.map_tensors(torch.clone, arguments)
+        return model(*args, **kwargs)
+
+    slots = [change.slot for change, _ in lost if change.slot is not None]
+    if len(slots) < len(lost):
         return False
-    parameters = slot.holder.get(_compat.MODULE_TABLES[0], ())
-    return f"{slot.key}_orig" in parameters or f"{slot.key}_v" in parameters
+    return export_scratch.starts_afresh(module, forward, slots) or (
+        is_fixed and export_scratch.runs_once_only(module, forward)
+    )
 
 
 def _name(change: Change) -> str:
@@ -211,13 +229,14 @@ def _problem(change: Change) -> str | None:
     if change.slot is None or not change.slot.is_buffer:
         return (
             f"The model changes `{_name(change)}`, which is no buffer. An exported program would lose that.\n"
-            "Keep state in a tensor, with `register_buffer`. If it is a cache, fill it by running the model once."
+            "Keep state in a tensor, with `register_buffer`, or reset it at the start of `forward`. "
+            "Only if later calls leave it alone does it help to run the model once first."
         )
     if not isinstance(change.before, Tensor) or not same_type(change.before, change.after):
         return (
             f"The model assigns `{_name(change)}` a value of another type.\n"
             f"  before: {describe(change.before)}\n  after:  {describe(change.after)}\n"
-            "State keeps its shape, dtype and device. Give the buffer its final type before exporting."
+            f"State keeps its shape, dtype and device. Give the buffer its final type before exporting. {GROWS}"
         )
     return None
 

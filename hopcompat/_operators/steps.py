@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 
@@ -9,9 +10,12 @@ import torch
 from torch import Tensor
 
 from hopcompat import _compat, _context, _trees
+from hopcompat._assertions import ensure
 from hopcompat._call import Apart, Call, Function, Request, Tree
 from hopcompat._errors import WRITES_XS, ArgumentError, FirstTrip, HopCompatError, StateError, describe, fail
+from hopcompat._ir.records import Spec
 from hopcompat._operators import values
+from hopcompat._operators.branches import cond
 from hopcompat._operators.carry import Carry
 from hopcompat._operators.first_trips import MOST, FirstTrips
 from hopcompat._operators.matching import matcher
@@ -120,8 +124,45 @@ class Steps:
 
     def _rest(self, rows: list[Tensor], first: tuple[Tree, Tree], first_trips: FirstTrips) -> tuple[Tree, Tree]:
         rest = replace(self, carry=self.carry.following(first[0]), first_trips=first_trips)
+        if _compat.is_exporting() and not isinstance(rows[0].shape[0], int):
+            return rest._of_any_length(rows, [first[1]])
         final, ys = rest.over([row[1:] for row in rows])
-        return final, _prepended(first[1], ys)
+        return final, _joined(first[1], ys, _prepended)
+
+    def _of_any_length(self, rows: list[Tensor], heads: list[Tree]) -> tuple[Tree, Tree]:
+        """Export would assume that a rest has several steps. So this loop has them all, and skips those of `heads`."""
+        from hopcompat._program.stage import stage
+
+        steps = torch.arange(rows[0].shape[0], device=self.device)
+        position = steps.clamp(max=len(heads)).amax(0, keepdim=True)
+        request = self._request([row.index_select(0, position.to(row.device)) for row in rows])
+        with _context.setting(observers=()):
+            has_settled = stage(request.build()).program.cause is None
+        if not has_settled:
+            ensure(position == len(heads), f"The exported loop needs at least {len(heads) + 1} steps.")
+            trip = lower(request)[1]
+            with self.first_trips.after(trip) as first_trips:
+                rest = replace(self, carry=self.carry.following(trip.result[0]), first_trips=first_trips)
+                return rest._of_any_length(rows, [*heads, trip.result[1]])
+        function, sequence, count, outcome = self.function, self.sequence, len(heads), replace(self)
+
+        def taken(carry: Tree, x: list[Tensor]) -> tuple[Tree, Tree]:
+            new, y = _pair(function(carry, sequence.pack(x)))
+            outcome.carry = Carry([y], self.device, "", lambda: ["y"])
+            return self.carry.conformed((new,))[0], outcome.carry.initial[0]
+
+        def skipped(carry: Tree, _: list[Tensor]) -> tuple[Tree, Tree]:
+            likes = outcome.carry.tensors
+            return carry, outcome.carry.pack([Spec.of(like).zeros() for like in likes])[0]
+
+        def skipping(carry: Tree, x: tuple[Tensor, list[Tensor]]) -> tuple[Tree, Tree]:
+            return cond(x[0] >= count, taken, skipped, (carry, x[1]))
+
+        numbered = Rows((steps, rows), 0, None, self.device)
+        final, ys = replace(self, function=skipping, sequence=numbered).over(numbered.tensors)
+        for step, head in enumerate(heads):
+            ys = _joined(head, ys, functools.partial(_replaced, steps == step))
+        return final, ys
 
     def _without_steps(self, rows: list[Tensor]) -> tuple[Tree, Tree]:
         """A trace of a longer loop tells whether the types settle, and those of the outputs. Nothing runs."""
@@ -198,17 +239,22 @@ def _is_empty(rows: list[Tensor]) -> bool:
     return isinstance(rows[0].shape[0], int) and rows[0].shape[0] == 0
 
 
-def _prepended(y: Tree, ys: Tree) -> Tree:
+def _joined(y: Tree, ys: Tree, join_one: Callable[[Tensor, Tensor], Tensor]) -> Tree:
+    """A first trip's output together with those of the rest."""
     heads, layout = split(y)
     conform(
         y, _trees.map_tensors(lambda stack: stack.new_empty(stack.shape[1:]), ys), ("step 0", "step 1"), any_dtype=True
     )
     tails = [tail for tail in _trees.leaves_like(_trees.flatten(y)[1], ys) or () if tail is not None]
-    return join(layout, [_stacked_on(head, tail) for head, tail in zip(heads, tails)])
+    return join(layout, [join_one(head, tail) for head, tail in zip(heads, tails)])
 
 
-def _stacked_on(head: Tensor, tail: Tensor) -> Tensor:
+def _prepended(head: Tensor, tail: Tensor) -> Tensor:
     return head.unsqueeze(0) if _is_empty([tail]) else torch.cat([head.unsqueeze(0), tail])
+
+
+def _replaced(is_its_row: Tensor, head: Tensor, stack: Tensor) -> Tensor:
+    return torch.where(is_its_row.to(stack.device).reshape(-1, *[1] * head.dim()), head.unsqueeze(0), stack)
 
 
 def _pair(result: Tree) -> Tree:

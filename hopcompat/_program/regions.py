@@ -15,7 +15,7 @@ from typing import NoReturn, TypeVar
 import torch
 from torch import Tensor
 
-from hopcompat import _context, _trees
+from hopcompat import _context
 from hopcompat._assertions import Failure
 from hopcompat._call import Call, Function, Tree
 from hopcompat._capture import parting, questions, side_effects
@@ -25,7 +25,7 @@ from hopcompat._capture.generator import Effect, first_seed
 from hopcompat._capture.questions import Answer, Asked, NeedsRoot, Parted, Path, Regions, Restart
 from hopcompat._capture.session import Session, current_session
 from hopcompat._capture.spans import Span
-from hopcompat._errors import CarryError, FirstTrip, HopCompatError, StateError, TraceError, fail, user_line
+from hopcompat._errors import CarryError, FirstTrip, HopCompatError, StateError, TraceError, fail
 from hopcompat._ir import tracer
 from hopcompat._program.execute import execute
 from hopcompat._program.program import Arguments, Program
@@ -116,6 +116,7 @@ class _Region:
         assert session is not None and regions is not None
         self._function, self._span, self._stage, self._session, self._regions = function, span, stage, session, regions
         self._closure = Closure([function])
+        self._grad_mode = torch.is_grad_enabled()
         self._line = ""  # of the first question
         self._paths = 0
         self._seed: Tensor | None = None  # Every run must draw the numbers that the conditions were computed from.
@@ -133,7 +134,9 @@ class _Region:
             raise outcome.error
         if isinstance(outcome, _Returns):
             return self._follow(outcome.answers)
-        return self._branch(outcome)
+        # Under `no_grad`, `a if c else b` is still `a` itself, with its gradient.
+        with torch.set_grad_enabled(self._grad_mode or self._session.has_grad):
+            return self._branch(outcome)
 
     def _follow(self, answers: Sequence[Answer]) -> Tree:
         session = current_session()
@@ -156,9 +159,9 @@ class _Region:
         if self._paths >= MOST_PATHS:
             fail(
                 TraceError,
-                f"The tensors that decide here and at {self._line} make more than {MOST_PATHS} paths that do not join.\n"
-                "Write a `while` on a tensor as `hopcompat.while_loop`. Let the sides of an `if` leave tensors of one "
-                "type, or numbers, in the variables that are read later.",
+                f"The tensors that decide here and at {self._line} make more than {MOST_PATHS} paths that do not "
+                "join.\nWrite a `while` on a tensor as `hopcompat.while_loop`. Let the sides of an `if` leave tensors "
+                "of one type, or numbers, in the variables that are read later.",
                 found.line,
             )
         yes, no = (self._explore((*answers, Answer(value))) for value in (True, False))
@@ -206,7 +209,7 @@ class _Region:
 
     def _branch(self, question: _Question) -> Tree:
         paths = list(_paths(question))
-        slots = list({_key(c.slot): c.slot for path in paths for c in path.changes if c.slot is not None}.values())
+        slots = list({c.slot.place: c.slot for path in paths for c in path.changes if c.slot is not None}.values())
         if lost := [change for path in paths for change in path.changes if change.slot is None]:
             self._cannot_join(StateError, side_effects.problem(lost[0]))
         forms = {slot: self._joined([_left_in(slot, path) for path in paths]) for slot in slots}
@@ -222,7 +225,9 @@ class _Region:
 
         index, shared = _index(question, paths, self._stage), []
         sides = [functools.partial(self._side, path, result, kept, index.device, shared) for path in paths]
-        _, tensors = execute(*self._stage(Call("branch", "if", sides, index=index, line=self._line), self._closure.names))
+        _, tensors = execute(
+            *self._stage(Call("branch", "if", sides, index=index, line=self._line), self._closure.names)
+        )
         for position, other in shared:
             other = tensors[other] if isinstance(other, int) else self._session.lift(other)
             self._session.parted.append(Parted(tensors[position], other, self._span, self._session.history.clock))
@@ -244,7 +249,8 @@ class _Region:
     ) -> tuple[list[Tensor], Tree]:
         """`shared` gains the position of each result that is no tensor of its own, with what it shares memory with."""
         try:
-            values = [self._follow(path.answers), *(slot.get() for slot in forms)]
+            with torch.set_grad_enabled(self._grad_mode):
+                values = [self._follow(path.answers), *(slot.get() for slot in forms)]
         finally:
             self._closure.restore()
         parts = [form.tensors(value, device, widens=True) for form, value in zip([result, *forms.values()], values)]
@@ -285,12 +291,8 @@ def _itself(tensor: Tensor) -> Tensor:
     return tensor
 
 
-def _key(slot: Slot) -> tuple[int, object]:
-    return id(slot.holder), slot.key
-
-
 def _left_in(slot: Slot, path: _Returns) -> object:
-    changes = (change for change in path.changes if change.slot is not None and _key(change.slot) == _key(slot))
+    changes = (change for change in path.changes if change.slot is not None and change.slot.place == slot.place)
     return next((change.after for change in changes), slot.get())
 
 

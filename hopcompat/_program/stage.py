@@ -12,7 +12,7 @@ from torch import Tensor
 from hopcompat import _compat, _context
 from hopcompat._call import Call, Tree
 from hopcompat._capture import earlier
-from hopcompat._capture.assignments import capture_with_assignments
+from hopcompat._capture.assignments import WithAssignments, capture_with_assignments
 from hopcompat._capture.session import Session
 from hopcompat._capture.trace import Captured
 from hopcompat._capture.variables import Output, Role, Trace, Variable
@@ -21,6 +21,7 @@ from hopcompat._ir import tracer
 from hopcompat._ir.notes import marked_record
 from hopcompat._ir.records import Branch, Loop, Record, Spec
 from hopcompat._program.program import Arguments, Input, Part, Program
+from hopcompat._program.regions import with_regions
 from hopcompat._program.sizes import Sizes
 from hopcompat._results import Layout, split
 from hopcompat._transforms.vjp import Plan, make_plan
@@ -76,7 +77,7 @@ def stage(call: Call, names: dict[int, str] | None = None, sizes: Sizes | None =
 def _stage(call: Call, names: dict[int, str] | None, sizes: Sizes | None) -> Staged:
     known = sizes or Sizes()
     with _context.beneath_transforms(), earlier.noting() as readings:
-        found = (call.capture or capture_with_assignments)(call, names, known.example, known.tracing)
+        found = _captured(call, names, known)
         with known.tracing():
             cutter = _Cutter(found.call, found.captured, is_compiled=sizes is not None)
             program = replace(cutter.program(), assigned=tuple(found.assigned), cause=call.cause)
@@ -85,11 +86,18 @@ def _stage(call: Call, names: dict[int, str] | None, sizes: Sizes | None) -> Sta
     return Staged(replace(program, finish=finish), arguments, found.touched, call.xs, found.call.length, readings)
 
 
+def _captured(call: Call, names: dict[int, str] | None, sizes: Sizes) -> WithAssignments:
+    def attempt(call: Call) -> WithAssignments:
+        return (call.capture or capture_with_assignments)(call, names, sizes.example, sizes.tracing)
+
+    return with_regions(attempt, call, lambda inner, known: stage(inner, known)[:2])
+
+
 def result_types(function: Callable[[], Tree], label: str, device: torch.device) -> tuple[list[Spec], Layout]:
     """Those of what `function` returns, from a trace that leaves no mark."""
     index = torch.zeros((), dtype=torch.int64, device=device)
     with _context.setting(observers=()), _context.beneath_transforms(), torch.no_grad():
-        found = capture_with_assignments(Call("probe", label, [lambda carry, _: (carry, function())], index=index))
+        found = _captured(Call("probe", label, [lambda carry, _: (carry, function())], index=index), None, Sizes())
     result = found.captured.traces[0].result
     tensors, layout = split(result[0] if any(place.results is not None for place in found.assigned) else result)
     with _compat.disable_torch_function():

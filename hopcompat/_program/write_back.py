@@ -22,7 +22,7 @@ from hopcompat._interop import export_buffers
 from hopcompat._ir import tracer
 from hopcompat._program import layer_rows, transform_state
 from hopcompat._program.program import Arguments, Input, Program
-from hopcompat._results import join
+from hopcompat._results import join, same_type
 
 
 def write_back(
@@ -95,13 +95,13 @@ def _write_back(
     result, produced = result if program.assigned[-1].results is not None else (result, [])
     held = iter(carries[count:])
     for slot, (form, positions) in zip(arguments.places, program.assigned):
-        _assign(slot, form, held if positions is None else (produced[i] for i in positions), positions is None)
+        _assign(slot, form, held if positions is None else (produced[i] for i in positions))
     return carries[:count], result
 
 
-def _assign(slot: Slot, form: Form, tensors: Iterator[Tensor], keeps_type: bool) -> None:
+def _assign(slot: Slot, form: Form, tensors: Iterator[Tensor]) -> None:
     value, is_lost = form.build(tensors, slot.name), _context.loses_assignments()
-    if is_lost and slot.is_buffer and keeps_type:
+    if is_lost and slot.is_buffer and same_type(slot.get(), value):
         export_buffers.assign(slot.get(), value, slot.set)
         return
     if is_lost and form.kinds:

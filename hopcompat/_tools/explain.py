@@ -135,12 +135,12 @@ def _sites(lowering: Lowering, depth: int, names: dict[int, str]) -> Iterator[Si
     from hopcompat._capture.variables import Role
 
     call, traces = lowering.call, lowering.captured.traces
-    traces = traces if call.index is not None else traces[:1]
+    traces = traces[:1] if call.repeats else traces
     items, carried = [], 0
     for variable in dict.fromkeys([*lowering.captured.carries, *lowering.inputs]):
         changes = any(variable in trace.outputs for trace in traces)
         carried += variable.spec.nbytes if changes else 0
-        if variable.name.startswith("(") or variable.role is Role.CONSTANT:
+        if variable.name.startswith("(") or variable.role in (Role.CONSTANT, Role.CHECK):
             continue
         role = variable.role.value
         if variable.role not in (Role.CARRY, Role.ROW, Role.REBOUND):
@@ -151,8 +151,10 @@ def _sites(lowering: Lowering, depth: int, names: dict[int, str]) -> Iterator[Si
         items.append(Item(role, name, describe(like).removesuffix(" on meta"), like.nbytes, tuple(writes)))
     items.sort(key=lambda item: ["carry", "xs", "written", "rebound", "read"].index(item.role))
     saved = 0 if lowering.plan is None else lowering.plan.saved_bytes(call.trips)
+    label = f"{call.label}'s first trip" if call.kind == "trip" else call.label
+    note = call.note if call.cause is None else f"It is traced apart: {call.cause.splitlines()[0].removesuffix('.')}"
     yield Site(
-        call.label,
+        label,
         lowering.line,
         depth,
         items,
@@ -160,7 +162,7 @@ def _sites(lowering: Lowering, depth: int, names: dict[int, str]) -> Iterator[Si
         saved,
         lowering.record.graphs,
         *(() if depth else _how(lowering)),
-        note=call.note,
+        note=note,
     )
     for trace in traces:
         for inner in trace.inner:

@@ -56,7 +56,7 @@ def is_standard(module: str) -> bool:
 
 @dataclass
 class Footprint:
-    codes: dict[int, CodeType] = field(default_factory=dict)  # by id, as equal code may have other globals
+    codes: set[tuple[str, int, str]] = field(default_factory=set)  # by where they stand, as some is rewritten
     names: set[str] = field(default_factory=set)
     globals: list[tuple[dict[str, object], set[str]]] = field(default_factory=list)
     imports: set[str] = field(default_factory=set)
@@ -69,12 +69,12 @@ class Footprint:
         return self.ran(Calls._get_grad)
 
     def ran(self, function: object) -> bool:
-        return id(getattr(function, "__code__", None)) in self.codes
+        return isinstance(code := getattr(function, "__code__", None), CodeType) and _place(code) in self.codes
 
     def add(self, code: CodeType, namespace: dict[str, object]) -> None:
-        self.codes[id(code)] = code
+        self.codes.add(_place(code))
         if (original := originals.get(id(code))) is not None:
-            self.codes[id(original)] = original
+            self.codes.add(_place(original))
         module = str(namespace.get("__name__", ""))
         is_users = not is_machinery(module)
         if code.co_name == "<module>" or not (is_users or module.startswith(_TORCH_FOR_USERS)):
@@ -88,6 +88,10 @@ class Footprint:
             self.is_reflective |= not _REFLECTIVE.isdisjoint(code.co_names)
             self.tests_for_int |= bool(names & {"isinstance", "type"} and names & {"int", "Integral", "Number", "Real"})
             self.reads_strides |= not names.isdisjoint({"as_strided", "as_strided_"}) or _calls_stride(code, names)
+
+
+def _place(code: CodeType) -> tuple[str, int, str]:
+    return code.co_filename, code.co_firstlineno, code.co_name
 
 
 def _calls_stride(code: CodeType, names: set[str]) -> bool:

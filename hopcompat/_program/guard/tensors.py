@@ -45,7 +45,7 @@ class Tensors:
         operands = (tensors[carry.sources[0]] for carry in program.carries if carry.role is Role.REBOUND)
         carried = [(slot, form) for slot, (form, results) in zip(places, program.assigned) if results is None]
         held = [(slot, form, list(itertools.islice(operands, len(form.changing)))) for slot, form in carried]
-        return {(id(slot.holder), slot.key): (form, operands) for slot, form, operands in held if form.kinds}
+        return {slot.place: (form, operands) for slot, form, operands in held if form.kinds}
 
     def require_alike(self, variable: str, tensor: Tensor, name: str) -> None:
         source = self._source

@@ -39,7 +39,7 @@ class Walk:
     def __init__(self, source: Source, tensors: Tensors, footprint: Footprint, sizes: Sizes, everything: bool) -> None:
         """Without `everything`, an attribute of the user's counts only if some code that ran names it."""
         self._source, self._tensors, self._footprint, self._everything = source, tensors, footprint, everything
-        self._numbers = {(id(slot.holder), slot.key): value for slot, value in sizes.numbers.items()}
+        self._numbers = {slot.place: value for slot, value in sizes.numbers.items()}
         self._members: set[tuple[int, str | None]] = set()  # of the classes and namespaces that were checked
         self._queue: collections.deque[tuple[str, object, str]] = collections.deque()
 

@@ -1,0 +1,66 @@
+"""Places that every trip writes before it reads them. In a trace they get a first value that nothing reads.
+
+That spares an exported loop a first trip apart, which a `while_loop` might not make.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from hopcompat import _context, _trees
+from hopcompat._call import Call, Function, Tree
+from hopcompat._capture.closure import Change, Closure, Slot
+from hopcompat._capture.forms import Form
+from hopcompat._capture.session import Scope
+from hopcompat._capture.trace import capture
+from hopcompat._capture.work import Work, work_behind
+from hopcompat._ir.records import Spec
+
+
+def fillers(call: Call, changes: Sequence[Change]) -> dict[Slot, Tree] | None:
+    """A first value for each of the places, if the call's functions do the same with it as with what is there now."""
+    forms = {c.slot: Form.of(c.after, lambda tensor: tensor) for c in changes if c.slot and not c.slot.is_contents}
+    if len(forms) < len(changes) or any(f.holds_objects or f.kinds or not f.changing for f in forms.values()):
+        return None
+    values = {slot: form.build(map(_filler, form.changing), slot.name) for slot, form in forms.items()}
+    as_they_are = _works(call, {}, list(values))
+    filled = _works(call, values, list(values))
+    given = set(map(id, _trees.leaves(list(values.values()))))
+    is_scratch = all(a.calls == b.calls and given.isdisjoint(b.read) for a, b in zip(as_they_are, filled))
+    return values if is_scratch else None
+
+
+def _filler(like: object) -> Tensor:
+    """It shows if a loop makes no trip and the place is read afterwards."""
+    assert isinstance(like, Spec)
+    return torch.full(like.shape, math.nan if like.dtype.is_floating_point else 0, dtype=like.dtype, device=like.device)
+
+
+def _works(call: Call, values: dict[Slot, Tree], places: list[Slot]) -> list[Work]:
+    closure, keys, works = Closure(call.functions), {slot.place for slot in places}, {}
+
+    def noting(position: int) -> Function:
+        def function(carry: list[Tensor], x: list[Tensor]) -> tuple[list[Tensor], Tree]:
+            for slot, value in values.items():
+                slot.set(value)
+            before = [slot.get() for slot in places]
+            returned = call.functions[position](carry, x)
+            assigned = [slot.get() for slot, old in zip(places, before) if slot.get() is not old]
+            others = [c for c in closure.restore() if c.slot is None or c.slot.place not in keys]
+            works[position] = work_behind([returned, assigned, [change.after for change in others]])
+            return carry, None
+
+        return function
+
+    probe = dataclasses.replace(call, kind="probe", functions=[*map(noting, range(len(call.functions)))])
+    try:
+        with torch.no_grad(), _context.setting(observers=()):
+            capture(probe, Scope(closure.names), closure.restore)
+    finally:
+        closure.restore()
+    return list(works.values())

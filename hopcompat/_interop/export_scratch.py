@@ -1,0 +1,107 @@
+"""Whether an exported program may forget what a call leaves in attributes that are no buffers.
+
+It may if the next call does not read them: they are scratch, or `forward` resets them. Traces of two calls show that.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+from collections.abc import Callable, Collection, Hashable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from hopcompat import _context
+from hopcompat._call import Call, Tree
+from hopcompat._capture import numbers, side_effects
+from hopcompat._capture.closure import Change, Closure, Slot
+from hopcompat._capture.forms import Form
+from hopcompat._capture.session import Scope
+from hopcompat._capture.trace import capture
+from hopcompat._capture.work import Work, work_behind
+from hopcompat._errors import HopCompatError
+from hopcompat._ir.records import Spec
+from hopcompat._program.stage import Lowering
+
+Forward = Callable[[nn.Module], Tree]
+
+
+class _Left(NamedTuple):
+    """What a call leaves in a place."""
+
+    slot: Slot
+    form: Form
+    had_tensors: bool
+
+
+class _Traced(NamedTuple):
+    left: list[_Left]
+    work: Hashable  # equal for two calls that compute the same
+    reads_left: bool  # whether it depends on a tensor or a number that the call before left
+
+
+def starts_afresh(module: nn.Module, forward: Forward, lost: Collection[Slot]) -> bool:
+    """Whether a second call does what the first does, whatever the first left in `lost`."""
+    try:
+        left = _trace(module, forward, lost, []).left
+        if any(place.form.holds_objects for place in left):
+            return False
+        # A model may look at the shape of the tensor that it resets, and have no such trip the second time.
+        first = _trace(module, forward, lost, [place for place in left if place.had_tensors])
+        second = _trace(module, forward, lost, left)
+    except (HopCompatError, IndexError):
+        return False
+    return first.work == second.work and not first.reads_left and not second.reads_left
+
+
+def runs_once_only(module: nn.Module, forward: Forward) -> bool:
+    """Whether a second call raises whatever the data, as it does once a sampler has used up its steps."""
+    lowerings: list[Lowering] = []
+    with _context.observing(lowerings.append), contextlib.suppress(HopCompatError):
+        _trace(module, forward, (), [])
+    if not lowerings or any(lowering.call.kind == "while" for lowering in lowerings):
+        return False
+    with torch.random.fork_rng(), torch.no_grad():
+        twin = copy.deepcopy(module, {id(t): t.detach().clone() for t in Closure([module]).tensors if not t.is_leaf})
+        forward(twin)
+        try:
+            forward(twin)
+        except IndexError:
+            return True
+    return False
+
+
+def _trace(module: nn.Module, forward: Forward, lost: Collection[Slot], start: list[_Left]) -> _Traced:
+    """One call, from a model whose places of `start` hold values of their forms."""
+    closure, keys = Closure([module]), {slot.place for slot in lost}
+    stand_ins = [[_example(leaf) for leaf in place.form.changing] for place in start]
+    left: list[_Left] = []
+    works: list[Work] = []
+
+    def call(carry: list[Tensor], _: list[Tensor]) -> tuple[list[Tensor], Tree]:
+        for place, tensors in zip(start, stand_ins):
+            place.slot.set(place.form.build(iter(tensors), place.slot.name))
+        result = forward(module)
+        changes = [change for change in closure.restore() if not side_effects.is_memo(change)]
+        left[:] = [_left(c.slot, c) for c in changes if c.slot is not None and c.slot.place in keys]
+        works.append(work_behind([result, *(change.after for change in sorted(changes, key=lambda c: c.name))]))
+        return carry, None
+
+    try:
+        with torch.no_grad(), _context.following_assignments():
+            capture(Call("probe", "export", [call]), Scope(closure.names), closure.restore)
+    finally:
+        closure.restore()
+    reads_left = any(id(tensor) in works[-1].read for tensors in stand_ins for tensor in tensors)
+    return _Traced(left, works[-1].calls, reads_left)
+
+
+def _left(slot: Slot, change: Change) -> _Left:
+    had_tensors = isinstance(change.before, Tensor) and isinstance(change.after, Tensor)
+    return _Left(slot, Form.of(change.after, lambda tensor: tensor), had_tensors)
+
+
+def _example(leaf: Spec | numbers.Kind) -> Tensor:
+    return leaf.zeros() if isinstance(leaf, Spec) else torch.zeros((), dtype=numbers.DTYPES[leaf])
