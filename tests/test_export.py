@@ -212,7 +212,7 @@ def count_calls(m, x):
 
 
 def assign_attribute(m, x):
-    m.last = x * 2
+    m.last = x if m.last is None else m.last + x
     return x
 
 

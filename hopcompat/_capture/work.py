@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Iterator
+from dataclasses import replace
 from typing import NamedTuple
 
 from torch import Tensor
@@ -13,8 +14,8 @@ from hopcompat import _trees
 from hopcompat._capture.numbers import Number
 from hopcompat._capture.session import current_session
 from hopcompat._capture.variables import Role, Variable
-from hopcompat._ir.passes import extract, reads
-from hopcompat._ir.records import Loop, inputs
+from hopcompat._ir.passes import extract, reads, zeros_node
+from hopcompat._ir.records import Branch, Loop, inputs, nested, outputs, spec
 
 
 class Work(NamedTuple):
@@ -31,12 +32,30 @@ def work_behind(values: object) -> Work:
         results = [session.node(leaf) for leaf in leaves if isinstance(leaf, Tensor)]
         written = {v: held for v, held in session.stand_ins.items() if session.unwrap(held.tensor) is not held.start}
         results += [session.node(held.tensor) for held in written.values()]
-    graph = session.recorder.graph
-    nodes = {inputs(graph)[position] for position in reads(graph, results)}
-    read = {variable: held.node for variable, held in session.stand_ins.items() if held.node in nodes}
+    given = {variable: held.node for variable, held in session.stand_ins.items()}
+    graph = _without_overwritten(extract(session.recorder.graph, [*given.values()], results))
+    # In the order of their first use, which does not depend on what else the body touched
+    variables = dict(zip(inputs(graph), given))
+    read = list({source: None for node in graph.nodes for source in node.all_input_nodes if source in variables})
     constants = [repr(leaf) for leaf in leaves if not isinstance(leaf, Tensor)]
-    calls = *map(_identity, [*read, *written]), *_calls(extract(graph, [*read.values()], results)), *constants
-    return Work(calls, {id(variable.source) for variable in read})
+    identities = map(_identity, [*map(variables.__getitem__, read), *written])
+    calls = *identities, *_calls(extract(graph, read, outputs(graph))), *constants
+    return Work(calls, {id(variables[node].source) for node in read})
+
+
+def _without_overwritten(graph: Graph) -> Graph:
+    """A carry that no trip reads starts as zeros."""
+    graph = extract(graph, inputs(graph), outputs(graph))
+    for node in graph.find_nodes(op="call_function", target=nested):
+        record = node.meta["record"]
+        if isinstance(record, Branch):
+            node.meta["record"] = replace(record, graphs=tuple(map(_without_overwritten, record.graphs)))
+            continue
+        node.meta["record"] = loop = replace(record, step=_without_overwritten(record.step))
+        for position in sorted(set(range(0 if loop.xs else 1, loop.carries)) - reads(loop.step)):
+            with graph.inserting_before(node):
+                node.update_arg(position, zeros_node(graph, spec(node.args[position])))
+    return extract(graph, inputs(graph), outputs(graph))
 
 
 def _identity(variable: Variable) -> Hashable:
