@@ -107,6 +107,7 @@ class _Places:
         call = self._call
         if not self.carried and not self.produced:
             return call
+        self.carried = dict(sorted(self.carried.items(), key=lambda item: item[0].name))  # however they were found
         starts = [(form, self._fillers.get(slot, slot.get()), slot.name) for slot, form in self.carried.items()]
         held = [tensor for form, value, _ in starts for tensor in self._tensors(form, value)]
         names = [name for form, value, root in starts for name in form.names(value, root)]

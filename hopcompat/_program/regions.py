@@ -223,7 +223,9 @@ class _Region:
         if self._span is not None and (len(kept) < len(forms) or any(f.kinds for f in (result, *kept.values()))):
             self._regions.doubts.append(self._span)
 
-        index, shared = _index(question, paths, self._stage), []
+        with torch.set_grad_enabled(self._grad_mode):
+            index = _index(question, paths, self._stage)
+        shared: list[tuple[int, int | Tensor]] = []
         sides = [functools.partial(self._side, path, result, kept, index.device, shared) for path in paths]
         _, tensors = execute(
             *self._stage(Call("branch", "if", sides, index=index, line=self._line), self._closure.names)

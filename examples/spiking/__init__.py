@@ -1,0 +1,1 @@
+"""A spiking net whose loop over time is rolled."""
