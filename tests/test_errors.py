@@ -137,7 +137,7 @@ def overlapping(m):
 
 BAD_BODIES = {
     "item": (lambda m, h: h * h.sum().item(), hc.TraceError, ".item()", "hopcompat.cond"),
-    "if": (lambda m, h: h if m.bn.num_batches_tracked else -h, hc.TraceError, "`model.bn.num_batches_tracked`"),
+    "index": (lambda m, h: [h, -h][m.bn.num_batches_tracked], hc.TraceError, "`model.bn.num_batches_tracked`"),
     "swallowed": (swallowed, hc.TraceError, ".item()"),
     "slice": (lambda m, h: h + h[: m.bn.num_batches_tracked].sum(), hc.TraceError, "slice bound"),
     "mask": (lambda m, h: h + h[h > 0].sum(), hc.TraceError, "depends on the data"),

@@ -1,6 +1,7 @@
 """Train a spiking net on MNIST, with a Python loop over time and with a compiled `hopcompat.map`."""
 
 import argparse
+import itertools
 import statistics
 import sys
 import time
@@ -34,7 +35,7 @@ def run(loop: Loop, training: data.Digits, held_out: data.Digits, seed: int) -> 
     for loss in train(net, training, STEPS, seed, forward):
         losses.append(loss)
         ends.append(time.perf_counter())
-    first, *others = (end - start for start, end in zip(ends, ends[1:]))
+    first, *others = (end - start for start, end in itertools.pairwise(ends))
     net.eval()
     with torch.no_grad():
         accuracy = data.accuracy(forward(held_out.images), held_out.labels)

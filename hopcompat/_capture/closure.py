@@ -295,6 +295,12 @@ class Closure:
         return True
 
 
+def kept_by_classes(module: torch.nn.Module) -> list[object]:
+    """Such as a list of all instances, through which a library may reset other models too."""
+    kinds = {kind for layer in module.modules() for kind in type(layer).__mro__}
+    return [value for kind in kinds for value in vars(kind).values() if type(value) is list]
+
+
 def _is_number(value: object) -> bool:
     if type(value) in (tuple, torch.Size):
         return all(type(item) is int for item in value)  # type: ignore[attr-defined]

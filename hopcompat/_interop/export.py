@@ -43,13 +43,13 @@ def export(
         dynamic_shapes: As for `torch.export.export`.
     """
     from hopcompat._backends.stock.export import is_for_onnx
-    from hopcompat._capture.closure import Closure
+    from hopcompat._capture.closure import Closure, kept_by_classes
 
     if not isinstance(module, nn.Module):
         fail(ArgumentError, f"`module` is a {describe(module)}. Call it from the `forward` of an `nn.Module`.")
     if not isinstance(args, (tuple, list)):
         fail(ArgumentError, f"`args` must be a tuple, but it is a {describe(args)}. Write `(x,)` for one argument.")
-    snapshot = Closure([module])
+    snapshot = Closure([module, *kept_by_classes(module)])
     lost: list[tuple[Change, str]] = []
     try:
         for layer in filter(_reads_values, module.modules()):

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from hopcompat import _context
 from hopcompat._call import Call, Tree
 from hopcompat._capture import numbers, side_effects
-from hopcompat._capture.closure import Change, Closure, Slot
+from hopcompat._capture.closure import Change, Closure, Slot, kept_by_classes
 from hopcompat._capture.forms import Form
 from hopcompat._capture.session import Scope
 from hopcompat._capture.trace import capture
@@ -63,7 +63,8 @@ def runs_once_only(module: nn.Module, forward: Forward) -> bool:
         _trace(module, forward, (), [])
     if not lowerings or any(lowering.call.kind == "while" for lowering in lowerings):
         return False
-    with torch.random.fork_rng(), torch.no_grad():
+    with torch.random.fork_rng(), torch.no_grad(), contextlib.ExitStack() as stack:
+        stack.callback(Closure(kept_by_classes(module)).restore)
         twin = copy.deepcopy(module, {id(t): t.detach().clone() for t in Closure([module]).tensors if not t.is_leaf})
         forward(twin)
         try:
@@ -79,6 +80,7 @@ def _trace(module: nn.Module, forward: Forward, lost: Collection[Slot], start: l
     stand_ins = [[_example(leaf) for leaf in place.form.changing] for place in start]
     left: list[_Left] = []
     works: list[Work] = []
+    others = Closure(kept_by_classes(module))
 
     def call(carry: list[Tensor], _: list[Tensor]) -> tuple[list[Tensor], Tree]:
         for place, tensors in zip(start, stand_ins):
@@ -94,6 +96,7 @@ def _trace(module: nn.Module, forward: Forward, lost: Collection[Slot], start: l
             capture(Call("probe", "export", [call]), Scope(closure.names), closure.restore)
     finally:
         closure.restore()
+        others.restore()
     reads_left = any(id(tensor) in works[-1].read for tensors in stand_ins for tensor in tensors)
     return _Traced(left, works[-1].calls, reads_left)
 

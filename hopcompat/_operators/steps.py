@@ -125,11 +125,11 @@ class Steps:
     def _rest(self, rows: list[Tensor], first: tuple[Tree, Tree], first_trips: FirstTrips) -> tuple[Tree, Tree]:
         rest = replace(self, carry=self.carry.following(first[0]), first_trips=first_trips)
         if _compat.is_exporting() and not isinstance(rows[0].shape[0], int):
-            return rest._of_any_length(rows, [first[1]])
+            return rest.of_any_length(rows, [first[1]])
         final, ys = rest.over([row[1:] for row in rows])
         return final, _joined(first[1], ys, _prepended)
 
-    def _of_any_length(self, rows: list[Tensor], heads: list[Tree]) -> tuple[Tree, Tree]:
+    def of_any_length(self, rows: list[Tensor], heads: list[Tree]) -> tuple[Tree, Tree]:
         """Export would assume that a rest has several steps. So this loop has them all, and skips those of `heads`."""
         from hopcompat._program.stage import stage
 
@@ -143,7 +143,7 @@ class Steps:
             trip = lower(request)[1]
             with self.first_trips.after(trip) as first_trips:
                 rest = replace(self, carry=self.carry.following(trip.result[0]), first_trips=first_trips)
-                return rest._of_any_length(rows, [*heads, trip.result[1]])
+                return rest.of_any_length(rows, [*heads, trip.result[1]])
         function, sequence, count, outcome = self.function, self.sequence, len(heads), replace(self)
 
         def taken(carry: Tree, x: list[Tensor]) -> tuple[Tree, Tree]:
@@ -241,12 +241,10 @@ def _is_empty(rows: list[Tensor]) -> bool:
 
 def _joined(y: Tree, ys: Tree, join_one: Callable[[Tensor, Tensor], Tensor]) -> Tree:
     """A first trip's output together with those of the rest."""
-    heads, layout = split(y)
-    conform(
-        y, _trees.map_tensors(lambda stack: stack.new_empty(stack.shape[1:]), ys), ("step 0", "step 1"), any_dtype=True
-    )
-    tails = [tail for tail in _trees.leaves_like(_trees.flatten(y)[1], ys) or () if tail is not None]
-    return join(layout, [join_one(head, tail) for head, tail in zip(heads, tails)])
+    heads, tails = (dict(zip(leaf_names(tree, "y"), _trees.leaves(tree))) for tree in (y, ys))
+    rows = {name: None if tail is None else tail.new_empty(tail.shape[1:]) for name, tail in tails.items()}
+    conform(heads, rows, ("step 0", "step 1"), any_dtype=True)
+    return join(split(ys)[1], [join_one(heads[name], tail) for name, tail in tails.items() if tail is not None])
 
 
 def _prepended(head: Tensor, tail: Tensor) -> Tensor:

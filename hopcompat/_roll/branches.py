@@ -17,7 +17,7 @@ from hopcompat._operators.branches import cond
 from hopcompat._roll import aliases, outcomes
 from hopcompat._roll.items import Run, as_run, mask_of
 from hopcompat._roll.packing import BARE_TENSOR, Packed, Type, widened, widest
-from hopcompat._roll.sites import Notes, Site, sites
+from hopcompat._roll.sites import FLAG, Notes, Site, sites
 from hopcompat._roll.variables import UNBOUND, Variables, shown
 
 Flag = bool | Tensor

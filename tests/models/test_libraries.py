@@ -21,6 +21,8 @@ with warnings.catch_warnings():
 
 TARGETS = ["lowered", "tuned", "export"]
 STEPS = 6
+# diffusers hands tensors to NumPy in a way that it has deprecated.
+pytestmark = pytest.mark.filterwarnings("ignore:__array:DeprecationWarning")
 
 
 def targets(*sampled):
@@ -28,7 +30,7 @@ def targets(*sampled):
 
 
 def check(build, args, target, between=lambda model: None, left=lambda model: None, grad=True):
-    """Two calls of two models from one seed. Some of these classes keep a list of their instances, or cannot be copied."""
+    """Two calls of two models from one seed. Some of these classes cannot be copied."""
     torch.manual_seed(0)
     model = build()
     torch.manual_seed(0)
@@ -38,11 +40,12 @@ def check(build, args, target, between=lambda model: None, left=lambda model: No
         holder = function = hc.export(model, args).module() if target == "export" else model
         function = {"lowered": hc.lowered(), "tuned": hc.compile}.get(target, lambda same: same)(function)
         for _ in range(2):
-            actual, expected = function(*args), twin(*args)
+            actual, ours = function(*args), (state(model), left(model))
+            expected = twin(*args)
             assert_same(actual, expected)
             assert_same(holder.state_dict(), twin.state_dict())
             if target != "export":
-                assert_same((state(model), left(model)), (state(twin), left(twin)))
+                assert_same(ours, (state(twin), left(twin)))
             if grad:
                 loss(actual).backward()
                 loss(expected).backward()
