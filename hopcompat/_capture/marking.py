@@ -19,7 +19,7 @@ from torch.overrides import TorchFunctionMode
 
 from hopcompat import _compat
 from hopcompat._compat import TorchDispatchMode
-from hopcompat._compat.transforms import forward_mode_is_on, set_forward_mode
+from hopcompat._compat.transforms import dual_level_hidden, forward_mode_is_on, set_forward_mode
 from hopcompat._context import switches
 from hopcompat._errors import user_line
 from hopcompat._ir.marks import STOP, Follows, Refused
@@ -109,6 +109,13 @@ class Marks:
         if detached := self._families.get(id(tensor)):
             detached.is_settled = True
 
+    def tracked(self, tensor: Tensor) -> Tensor:
+        """The same tensor as a new leaf that requires grad, which only the first backward takes for a constant."""
+        leaf = tensor.detach().requires_grad_()
+        if not self.is_paused and not _compat.is_func_wrapper(tensor):
+            self.notes.add(Alias(self.node(leaf), self.node(tensor)))
+        return leaf
+
     def stop(self, tensor: Tensor) -> None:
         if not self.is_paused and is_inexact(tensor):
             self.notes.add(Mark(STOP, self._session.node(tensor)))
@@ -142,7 +149,8 @@ class Marks:
         cut, targets = self._cut(), [] if torch.Tag.inplace_view in func.tags else written
         before = [(target, self._before_write(target, cut)) for target in targets if is_inexact(target)]
         last = next(iter(reversed(self.notes.graph.nodes)), None)
-        result = func(*args, **kwargs)
+        with dual_level_hidden() if written else contextlib.nullcontext():
+            result = func(*args, **kwargs)
         if cut is not None and last is not None:
             self._note_cut(last, cut, sources)
         for target, pins in before:

@@ -126,6 +126,19 @@ def forward_mode() -> Iterator[None]:
         yield
 
 
+@contextlib.contextmanager
+def dual_level_hidden() -> Iterator[None]:
+    """Some kernels for writes in place print a tensor while they choose an overload. Inside a level that fails."""
+    if (level := forward_ad._current_level) < 0:
+        yield
+        return
+    forward_ad._current_level = -1
+    try:
+        yield
+    finally:
+        forward_ad._current_level = level
+
+
 def keeps_graph() -> bool:
     """Whether the backward that is running has `retain_graph`."""
     return torch._C._autograd._get_current_graph_task_keep_graph()

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import operator
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any, Generic, TypeVar
 
 import torch
@@ -16,7 +17,7 @@ from hopcompat import _compat
 from hopcompat._ir import tracer
 from hopcompat._ir.evaluate import ANY_STRIDES, conformed
 from hopcompat._ir.marks import Rule, marked
-from hopcompat._ir.records import Record, Size, inputs, nested, outputs
+from hopcompat._ir.records import Record, Size, inputs, nested, outputs, spec
 
 aten = torch.ops.aten
 
@@ -81,11 +82,17 @@ def _evaluating_batch_norm(*args: Any) -> Any:
     ]
 
 
-# Torch has no rules for the first two. Its formulas for the norms are right only up to the second order.
+def _in_parts(scatter: Operator, base: Tensor, part: Tensor, *where: object) -> Tensor:
+    return torch.complex(scatter(base.real, part.real, *where), scatter(base.imag, part.imag, *where))
+
+
+# Torch has no derivative for these, and none for the scatters of complex numbers.
+_SCATTERS = (aten.slice_scatter.default, aten.select_scatter.default, aten.diagonal_scatter.default)
 _SPELLED_OUT: dict[object, Operator] = {
     aten.copy.default: _copy,
     aten._native_batch_norm_legit_no_training.default: _evaluating_batch_norm,
 }
+# Its formulas for these are right only up to the second order.
 _NORMS = (
     *(aten._native_batch_norm_legit.no_stats, aten._native_batch_norm_legit_functional.default),
     *(aten.native_layer_norm.default, aten.native_group_norm.default),
@@ -94,7 +101,16 @@ _NORMS = (
 
 def transformable(node: Node) -> Operator | None:
     """What to call under one of torch's transforms in the place of `node`'s operator, if anything."""
+    if node.target in _SCATTERS and spec(node).dtype.is_complex:
+        return partial(_in_parts, node.target)
     return _compat.decomposition_table[node.target] if node.target in _NORMS else _SPELLED_OUT.get(node.target)
+
+
+class _WithoutChecks(_compat.TorchDispatchMode):
+    """Derivatives of a matrix's inverse check again that it has one."""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return None if func is aten._linalg_check_errors.default else func(*args, **(kwargs or {}))
 
 
 class Functional:
@@ -114,6 +130,7 @@ class Functional:
             _compat.enable_python_dispatcher(),
             torch.autograd.set_multithreading_enabled(False),
             self._mode,
+            _WithoutChecks(),
         ):
             yield [_compat.FunctionalTensor.to_functional(tensor) for tensor in lifted]
 
