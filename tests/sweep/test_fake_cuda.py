@@ -7,7 +7,7 @@ import warnings
 
 import pytest
 import torch
-from harness import ON_XLA, Fn, lowerings
+from harness import ON_XLA, Fn, compare, lowerings
 from sweep_cells import Pack, covering, is_allowed
 from sweep_table import TABLE
 from torch import nn
@@ -16,7 +16,10 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils import _pytree as pytree
 
 import hopcompat as hc
-from hopcompat._ir.records import all_nodes, is_random
+from hopcompat._backends.inductor.tuning import tuned
+from hopcompat._capture import cells
+from hopcompat._ir.records import Spec, all_nodes, is_random
+from hopcompat._ir.tracer import trace_pure
 
 pytestmark = pytest.mark.skipif(ON_XLA, reason="nothing here is on XLA, and torch_xla replaces nn.GRU")
 
@@ -85,8 +88,8 @@ def traces(cell):
 @pytest.mark.parametrize("part", range(4))
 def test_every_entry_traces(part):
     with_grad = selects_devices()
-    cells = [cell._replace(grad=cell.grad and with_grad) for cell in covering(TABLE, "cuda")[part::4]]
-    assert sum(map(traces, cells)) >= (len(cells) - 1 if with_grad else len(cells) // 5)
+    chosen = [cell._replace(grad=cell.grad and with_grad) for cell in covering(TABLE, "cuda")[part::4]]
+    assert sum(map(traces, chosen)) >= (len(chosen) - 1 if with_grad else len(chosen) // 5)
 
 
 @pytest.mark.skipif(not selects_devices(), reason="this build of torch cannot track gradients of fake CUDA tensors")
@@ -98,3 +101,29 @@ def test_a_default_transformer_layer_draws_only_from_the_carried_seed():
         assert model(xs).requires_grad
     nodes = all_nodes(seen[0].record)
     assert not any(map(is_random, nodes)) and any("softmax" in node.name for node in nodes)
+
+
+@pytest.mark.parametrize("dropout", [0.0, 0.5])
+def test_attention_s_backward_reads_the_seeds_on_the_host_only_with_dropout(dropout):
+    forward = torch.ops.aten._scaled_dot_product_efficient_attention.default
+    backward = torch.ops.aten._scaled_dot_product_efficient_attention_backward.default
+
+    def both(arguments):
+        (x,) = arguments
+        kept = forward(x, x, x, None, True, dropout)
+        return list(backward(x, x, x, x, None, *kept, dropout, [True, True, True, False])[:3])
+
+    (graph,), _ = trace_pure([both], [Spec((1, 2, 8, 8), torch.float32, torch.device("cuda", 0))])
+    (call,) = tuned(graph).find_nodes(op="call_function", target=forward)
+    assert sorted(user.args[1] for user in call.users) == ([0, 1, 2, 3] if dropout else [0, 1])
+
+
+@pytest.mark.parametrize("bias", [False, True])
+def test_the_cells_that_stand_in_for_cuda_s_kernels(bias, monkeypatch):
+    def run(m, xs):
+        return m.ops.scan(lambda c, x: (c := m.lstm(x, c), m.gru(x, c[0])), (xs[0], xs[1]), xs)
+
+    monkeypatch.setattr(cells, "_is_fused", lambda *_: True)
+    model = Fn(run, lstm=nn.LSTMCell(3, 3, bias), gru=nn.GRUCell(3, 3, bias)).double()
+    lowering, _ = compare(model, (torch.randn(3, 2, 3, dtype=torch.float64),), "lowered", grad=True)
+    assert "unsafe_split" not in str(lowering.record.step)
