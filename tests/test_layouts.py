@@ -271,3 +271,11 @@ def test_torch_compile_refuses_a_negative_view_and_the_advice_works():
         prepare(model, (xs,), "aot_eager")[0](xs)
     assert_same(prepare(model, (xs,), "aot_eager")[0](xs.resolve_neg()), xs.sin())
     assert_same(hc.compile(model)(xs), xs.sin())
+
+
+@pytest.mark.skipif(ON_XLA, reason="XLA has no negative views")
+@pytest.mark.parametrize("target", ["aot_eager", pytest.param("inductor", marks=pytest.mark.full)])
+def test_torch_compile_keeps_the_sign_of_a_negative_view_as_the_incoming_gradient(target):
+    function, _ = prepare(Fn(lambda m, xs: hc.map(torch.sin, xs)), (), target)
+    xs, gradient = torch.randn(2, 3, device=DEVICE, requires_grad=True), torch.randn(2, 3, device=DEVICE)
+    assert_same(torch.autograd.grad(function(xs), xs, torch._neg_view(gradient))[0], -gradient * xs.cos())

@@ -57,7 +57,6 @@ ROLES = ["xs", "carry", "operand", "closure", "parameter", "gradient"]
 REFUSALS = {"ctc_loss": ["The shape that `aten._ctc_loss.* depends on the data"]}
 if torch.__version__ < "2.10":
     REFUSALS["quantile"] = ["reads the value of a tensor"]
-TORCHS_OWN = ("aot_eager", "inductor", "export")
 NEGATIVE_REFUSAL = "is a negative view"
 XLA_REFUSAL = "torch_xla cannot put"
 
@@ -193,8 +192,8 @@ def _layouts_of_calls(target):
 
 def exists(cell, target):
     """Whether the plain loop runs."""
-    if target in TORCHS_OWN and cell.role == "gradient" and cell.layout in ("conjugate", "negative"):
-        return False  # Torch traces their backward for plain gradients. Inductor drops the sign even without a loop.
+    if target == "export" and cell.role == "gradient" and cell.layout in ("conjugate", "negative"):
+        return False  # Torch traces its operators' backward for plain gradients, and raises.
     pack = Pack([cell], is_plain=True)
     try:
         with torch.set_grad_enabled(cell.grad):
