@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from torch import Tensor
 from torch.autograd.forward_ad import unpack_dual
 
-from hopcompat._compat.capture import in_dual_level
+from hopcompat._compat import in_dual_level
 from hopcompat._errors import GradientError, fail
 
 

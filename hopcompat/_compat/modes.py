@@ -47,7 +47,11 @@ def in_func_transform() -> bool:
 
 def is_transformed() -> bool:
     """Whether a `torch.func` transform or a forward-mode level is around."""
-    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+    return torch._C._are_functorch_transforms_active() or in_dual_level()
+
+
+def in_dual_level() -> bool:
+    return forward_ad._current_level >= 0
 
 
 def runs_for_real() -> bool:

@@ -15,6 +15,8 @@ from torch._functorch.utils import enable_single_level_autograd_function
 from torch.autograd import forward_ad
 from torch.autograd.function import _SingleLevelFunction
 
+from hopcompat._compat.modes import in_dual_level
+
 # A `Function` for the innermost level alone. It must unwrap its tensors and leave that level by itself.
 OneLevelFunction: Any = _SingleLevelFunction
 one_level_functions = enable_single_level_autograd_function
@@ -108,10 +110,6 @@ def legacy_batch(tensor: Tensor, dim: int | None, level: int) -> Tensor:
 
 def legacy_vmap_off() -> contextlib.AbstractContextManager[object]:
     return torch._C._ExcludeDispatchKeyGuard(torch._C.DispatchKeySet(torch._C._parse_dispatch_key("VmapMode")))
-
-
-def in_dual_level() -> bool:
-    return forward_ad._current_level >= 0
 
 
 def forward_mode_is_on() -> bool:

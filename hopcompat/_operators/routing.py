@@ -29,10 +29,11 @@ def operator(function: Callable[P, T]) -> Callable[P, T]:
     @functools.wraps(function)
     def routed(*args: P.args, **kwargs: P.kwargs) -> T:
         if torch.compiler.is_dynamo_compiling():
-            if switches.programs is None:
+            if switches.programs is None and not _compat.in_dual_level():
                 return function(*args, **kwargs)
             # Under `hopcompat.compile`, Dynamo compiles the code around an operator and never reads a body.
-            _compat.graph_break("hopcompat.compile compiles this operator itself")
+            # In forward mode it would take the results for tensors without tangents.
+            _compat.graph_break("hopcompat runs this operator itself")
         elif switches.diversion is not None:
             return cast(T, switches.diversion(routed, args, kwargs))
         elif _compat.frame_callback() is None and not _compiles_without_dynamo(function.__name__):

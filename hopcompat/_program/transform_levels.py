@@ -34,6 +34,8 @@ def apply(operation: Operation, operands: Sequence[Tensor]) -> list[Tensor]:
     if level is None:
         if any(map(transforms.is_legacy_batched, operands)):
             return _with_legacy_lanes(operation, operands)
+    elif session is None and _compat.is_exporting():
+        fail(TraceError, "Export cannot follow a `torch.func` transform into a loop.\nPut the transform inside a body.")
     elif level.kind == "Vmap":
         return _with_lanes(operation, operands, level)
     elif level.kind == "Functionalize":
@@ -98,7 +100,7 @@ def _differentiably(operation: Operation, operands: Sequence[Tensor], level: Lev
 
 
 def _unpacked(operands: Sequence[Tensor]) -> tuple[list[Tensor], Optionals]:
-    if not transforms.in_dual_level() or not transforms.forward_mode_is_on():
+    if not _compat.in_dual_level() or not transforms.forward_mode_is_on():
         return list(operands), []
     pairs = [forward_ad.unpack_dual(operand) if is_inexact(operand) else (operand, None) for operand in operands]
     return [o if t is None else v for o, (v, t) in zip(operands, pairs)], [tangent for _, tangent in pairs]
