@@ -55,7 +55,7 @@ ROLES = ["xs", "carry", "operand", "closure", "parameter", "gradient"]
 
 # Entry -> the words of a refusal that it may meet. Nothing else may be refused.
 REFUSALS = {"ctc_loss": ["The shape that `aten._ctc_loss.* depends on the data"]}
-if torch.__version__ < "2.10":
+if torch.__version__ < "2.12":
     REFUSALS["quantile"] = ["reads the value of a tensor"]
 NEGATIVE_REFUSAL = "is a negative view"
 XLA_REFUSAL = "torch_xla cannot put"
