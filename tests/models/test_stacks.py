@@ -67,7 +67,7 @@ def test_decoder_layers_train_in_one_loop(family, target):
 @full
 def test_with_the_library_s_gradient_checkpointing_and_eager_attention():
     model = language_model("Llama", attn_implementation="eager")
-    model.gradient_checkpointing_enable()
+    model.activation_checkpointing_enable()
     assert check(Fn(decode, model=model), torch.randint(32, (2, 5)), "lowered") == [4]
 
 
