@@ -6,6 +6,7 @@ Starting them takes seconds, so each test runs several checks in one pair.
 import copy
 import datetime
 import warnings
+from pathlib import Path
 
 import pytest
 import torch
@@ -225,6 +226,13 @@ def a_stack_is_sharded_as_a_whole(target):
     assert_same(outcome(sharded(copy.deepcopy(model), False), target), expected)
 
 
+def the_manual_s_example_runs():
+    page = (Path(__file__).parent.parent / "docs" / "distributed.md").read_text()
+    exec(page.split("```py\n")[1].partition("```")[0], names := {})
+    dist.all_gather(both := [torch.empty(20), torch.empty(20)], names["activities"])
+    assert torch.equal(*both) and names["cell"][1].num_batches_tracked == 20
+
+
 def test_a_sample_of_everything(in_two_processes):
     in_two_processes(
         (ddp_equals_the_python_loop, "while_loop"),
@@ -241,6 +249,7 @@ def test_ddp_and_fully_shard(in_two_processes):
     in_two_processes(
         *[(ddp_equals_the_python_loop, operator) for operator in ("scan", "scan_layers")],
         *[(a_stack_is_sharded_as_a_whole, target) for target in ("lowered", "tuned")],
+        (the_manual_s_example_runs,),
     )
 
 

@@ -315,7 +315,28 @@ def test_a_kept_program_follows_changes_to_the_layers():
     assert [staged(), staged()] == [[3, 1], []]
 
 
-def test_torch_compile_leaves_layers_that_differ_to_us():
+def test_torch_compile_takes_layers_that_differ_in_a_number_that_they_do_not_read():
+    layers = [Block(reads_only_with_a_cache, layer_idx=n, rate=n / 10) for n in range(3)]
+    assert loops(stack(layers), COMPILER, fullgraph=True)
+
+
+@pytest.mark.parametrize(
+    "read",
+    [
+        lambda m: m.rate,
+        pytest.param(lambda m: 2.0 if m.layer_idx else 1.0, marks=full),
+        pytest.param(lambda m: vars(m)["rate"], marks=full),
+        pytest.param(lambda m: setattr(m, "layer_idx", 0) or 1.0, marks=full),
+        pytest.param(lambda m: sum([v for v in vars(m).values() if type(v) is float]), marks=full),
+    ],
+)
+def test_torch_compile_leaves_layers_that_read_different_numbers_to_us(read):
+    layers = [Block(lambda m, y: y * read(m), layer_idx=n, rate=n + 1.5) for n in range(3)]
+    with uncompiled():
+        loops(stack(layers), COMPILER, fullgraph=False, grad=False)
+
+
+def test_torch_compile_sees_that_a_layer_comes_to_differ():
     model = stack(KINDS["n"]() for _ in range(3)).to(DEVICE)
     function, x = prepare(model, (), COMPILER, fullgraph=False)[0], torch.randn(4, 3, device=DEVICE)
     function(x)

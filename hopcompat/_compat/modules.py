@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from typing import Any
 
 import torch
@@ -17,6 +18,16 @@ def buffers_of(module: torch.nn.Module) -> dict[str, Any]:
 
 def submodules_of(module: torch.nn.Module) -> dict[str, Any]:
     return module._modules
+
+
+def dynamo_has_used(attribute: str) -> bool:
+    """Whether the code that Dynamo is tracing has read or assigned an attribute of this name, of any object."""
+    effects = torch._dynamo.symbolic_convert.InstructionTranslator.current_tx().output.side_effects
+    if any(attribute in assigned for assigned in effects.store_attr_mutations.values()):
+        return True
+    guards = torch._guards.TracingContext.get().guards_context.dynamo_guards
+    by_name_or_position = re.compile(rf"\b{re.escape(attribute)}\b|keys\(.*__dict__")
+    return any(by_name_or_position.search(guard.name) for guard in guards)
 
 
 # The dicts in a module's `__dict__` whose keys read as the module's attributes.

@@ -1,4 +1,4 @@
-"""A stack as one call for Dynamo, which reads one layer. All must hold the same, but for tensors' values."""
+"""A stack as one call for Dynamo, which reads one layer. They must be alike in all that it reads."""
 
 from __future__ import annotations
 
@@ -37,12 +37,16 @@ def required_arguments(layers: Sequence[Layer]) -> tuple[str, ...]:
 
 
 def call_of(layers: list[Layer], apply: Apply, arguments: object, carry: Carry, trips: Tensor) -> Call:
+    from hopcompat._interop.dynamo_effects import untraced
+
     paths = _tensor_paths(layers, arguments)
     table = [[_at(layer, path) for layer in layers] for path in paths]
     layer = layers[0]
 
     def step(state: list[Tensor], _: list[Tensor]) -> tuple[list[Tensor], dict[Path, Tensor]]:
         new = carry.unpack((apply(layer, carry.pack(state)[0]),))
+        for name in untraced(_used_differences, layers):
+            fail(ArgumentError, f"The layers differ in `{name}`, which they use. {_ONLY_US}")
         assigned = {}
         for path, column in zip(paths, table):
             before, after = column[0], _at(layer, path)
@@ -89,22 +93,37 @@ def _tensor_paths(layers: list[Layer], arguments: object) -> tuple[Path, ...]:
 
 
 def _survey(layers: list[Layer], arguments: list[object]) -> tuple[str, tuple[Path, ...], tuple[Path, ...]]:
-    """A complaint or "", the paths of a layer's tensors, and those of its plain values."""
+    """A complaint or "", the paths of a layer's tensors, and those of the plain values that all layers share."""
     from hopcompat._operators.stack.reach import Reach
 
+    differing = _differing(layers)
     leaves = list(_leaves(layers[0], (), ()))
     tensors = {path: value for path, value in leaves if isinstance(value, Tensor)}
     distinct = list({id(layer): layer for layer in layers}.values())
     reach, message = Reach(distinct, arguments), ""
     for layer in distinct[1:]:
-        comparison = Comparison()
+        comparison = Comparison(lambda module, name: name not in differing or name not in _plain(module))
         if (difference := comparison.difference(layers[0], layer)) is not None:
             message = f"The layers differ: {difference}."
         elif not reach.separates(comparison.pairs):
             message = "The body reaches a layer a second way."
         elif not _swapped(comparison) <= set(map(id, tensors.values())):
             message = "Each layer has a function with tensors of its own."
-    return message, tuple(tensors), tuple(path for path, _ in leaves if path not in tensors)
+    return message, tuple(tensors), tuple(p for p, _ in leaves if p not in tensors and p[-1] not in differing)
+
+
+def _plain(module: nn.Module) -> dict[str, object]:
+    return {name: value for name, value in vars(module).items() if isinstance(value, PLAIN)}
+
+
+def _differing(layers: list[Layer]) -> set[str]:
+    """The names of the attributes in which the layers' modules hold different plain values."""
+    pairs = [map(_plain, pair) for layer in layers[1:] for pair in zip(modules_of(layers[0]), modules_of(layer))]
+    return {name for a, b in pairs for name in a.keys() & b.keys() if repr(a[name]) != repr(b[name])}
+
+
+def _used_differences(layers: list[Layer]) -> tuple[str, ...]:
+    return tuple(filter(_compat.dynamo_has_used, sorted(_differing(layers))))
 
 
 def _swapped(comparison: Comparison) -> set[int]:
