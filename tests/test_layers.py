@@ -7,6 +7,7 @@ import io
 import random
 import types
 
+import plain
 import pytest
 import torch
 import torch.nn.functional as F
@@ -215,6 +216,81 @@ def test_each_layer_drops_at_its_own_rate(drop, grad, target):
 def test_drop_path_in_eval_mode_is_one_loop():
     layers = [nn.Sequential(Block(), DropPath(rate) if rate else nn.Identity()) for rate in (0, 0.1, 0.2)]
     assert loops(stack(layers).eval()) == [3]
+
+
+def joins_at_once(layer, y):
+    if y.mean() > layer.threshold:
+        y = y.sin()
+    return y * layer.threshold
+
+
+def returns_early(layer, y):
+    layer.last = y.detach()
+    if y.mean() > layer.threshold:
+        return y.sin()
+    return y * 2
+
+
+@pytest.mark.parametrize("after", [joins_at_once, returns_early, lambda m, y: y.sin() if y.mean() > m.threshold else y])
+def test_an_if_on_a_tensor_may_compare_with_each_layer_s_number(after):
+    assert loops(stack(Block(after, threshold=t) for t in (-0.9, 0.9, -0.8))) == [3]
+
+
+def with_an_inner_loop(layer, y):
+    step = lambda h, x: (F.leaky_relu(h * layer.decay + x, layer.decay),) * 2  # noqa: E731
+    return (plain if layer.plain else hc).scan(step, y[0], y)[1]
+
+
+def test_numbers_may_differ_inside_a_layer_s_own_loop():
+    def run(m, x):
+        for layer in m.layers:
+            layer.plain = m.plain
+        return m.ops.scan_layers(m.layers, x)
+
+    assert loops(stack([Block(with_an_inner_loop, decay=0.2 * n + 0.1) for n in range(3)], run)) == [3]
+
+
+@pytest.mark.skipif(ON_XLA, reason="the marks are the same on every device")
+def test_higher_derivatives_and_transforms_see_each_layer_s_numbers():
+    def second(model, x):
+        (slope,) = torch.autograd.grad(model(x).square().sum(), x, create_graph=True)
+        return torch.autograd.grad(slope.sin().sum(), x)
+
+    def by_sample(model, x):
+        return torch.func.vmap(torch.func.grad(lambda row: model(row).square().sum()))(x)
+
+    x = torch.randn(4, 3, device=DEVICE, requires_grad=True)
+    model = stack(Block(lambda m, y: NUMBERS["options"](m.n, y[None])[0] * (m.n + 1), n=n) for n in range(3)).to(DEVICE)
+    for derivative in (second, by_sample):
+        with hc.lowered(), lowerings() as seen:
+            assert_same(derivative(model, x), derivative(reference(model), x))
+        assert [lowering.call.length for lowering in seen] == [3]
+    model = stack(Block(lambda m, y: y * m.n if y.sum() > -99 else y, n=n + 0.5) for n in range(3)).to(DEVICE)
+    with hc.lowered(), pytest.raises(hc.GradientError, match="plain eager mode"):
+        second(model, x)
+    assert_same(second(model, x), second(reference(model), x))
+
+
+def test_the_sides_of_an_if_must_change_the_same_in_python_and_the_advice_works():
+    def notes(layer, y, log):
+        if y.mean() > 0:
+            log.append("positive")
+        return y
+
+    def counts(layer, y, log):
+        if y.mean() > 0:
+            layer.positive.add_(1)
+        return y
+
+    def build(after):
+        layers = [Block(after) for _ in range(2)]
+        for layer in layers:
+            layer.register_buffer("positive", torch.zeros(()))
+        return stack(layers, lambda m, x: m.ops.scan_layers(m.layers, x, []))
+
+    with pytest.raises(hc.StateError, match="in a buffer"):
+        loops(build(notes))
+    assert loops(build(counts)) == [2]
 
 
 # Kinds of layer

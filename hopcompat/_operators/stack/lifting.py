@@ -8,6 +8,8 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -17,14 +19,19 @@ from torch.fx.node import map_aggregate, map_arg
 
 from hopcompat import _compat
 from hopcompat._capture.variables import Role, Trace, Variable
-from hopcompat._ir.editing import call, inline, placeholder, results_of
-from hopcompat._ir.records import Branch, Size, Spec, counter_device, nested, spec
+from hopcompat._ir.editing import call, inline, placeholder, results_of, with_records
+from hopcompat._ir.marks import STOP
+from hopcompat._ir.notes import Inlined, Mark
+from hopcompat._ir.passes import extract
+from hopcompat._ir.records import Branch, Size, Spec, counter_device, is_inexact, nested, spec
 from hopcompat._ir.tracer import trace_pure
-from hopcompat._operators.stack.listing import Numbers, is_number
+from hopcompat._operators.stack.listing import Numbers, is_number, numbers_of
 
 aten = torch.ops.aten
 
 Arguments = dict[str, Any]
+# (a number for each trip, their type, a name) -> the node that holds this trip's
+Row = Callable[[Sequence[int | float], Spec, str], Node]
 
 _COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne")
 _POSITIONS = ("select", "select_scatter", "select_backward")
@@ -87,64 +94,116 @@ class Lifter:
 
     def lift(self, node: Node, numbers: Sequence[Numbers]) -> None:
         """`numbers` has those of the call for each trip."""
-        varying = [len(set(map(repr, column))) > 1 for column in zip(*numbers)]
-        variants = [_with_numbers(node, own, varying) for own in numbers]
-        namespace, name, *_ = f"{node.target}.".split(".")
-        if namespace == "aten" and name in _RULES:
-            bound = [_compat.bound_arguments(node.target, *variant) for variant in variants]
-            differing = [key for key in bound[0] if len({repr(arguments[key]) for arguments in bound}) > 1]
-            if set(differing) <= set(_RULES[name][0]) and bound[0].get("train") is not False:
-                self._by_rule(node, name, bound[0], {key: [a[key] for a in bound] for key in differing})
-                return
-        self._by_branch(node, variants)
+        notes, results, is_norm = self._trace.notes, results_of(node), "_norm" in str(node.target)
+        _lift(node, numbers, self._row)
+        last = max(results)
+        if node.target is nested:
+            # What was noted of it has one trip's numbers. Without that, a higher derivative through it raises.
+            for events in notes.events.values():
+                events[:] = [e for e in events if not isinstance(e, Inlined) or results.keys().isdisjoint(e.results)]
+            notes.events[last][:0] = [Mark(STOP, result) for result in results if not is_inexact(spec(result))]
+        elif last.target is operator.getitem:
+            # Each variant has its operator's derivative. Of a norm's results, only the first has one.
+            cuts = {result: STOP if is_norm and at else notes.cuts.get(node) for result, at in results.items()}
+            marks = [Mark(cut, result) for result, cut in cuts.items() if cut is not None]
+            notes.events[last][:0] = [_as_it_is(last.all_input_nodes[0], [*results]), *marks]
 
-    def _row(self, values: Sequence[int | float], dtype: torch.dtype, device: torch.device, name: str) -> Node:
-        like = Spec((), dtype, device)
+    def _row(self, values: Sequence[int | float], like: Spec, name: str) -> Node:
         if (key := repr((values, like))) not in self.rows:
             self.rows[key] = variable = Variable(Role.ROW, name, like, list(values))
             with self._trace.graph.inserting_before(None):
                 self._trace.inputs[variable] = placeholder(self._trace.graph, like)
         return self._trace.inputs[self.rows[key]]
 
-    def _by_rule(self, node: Node, name: str, arguments: Arguments, columns: dict[str, list[int | float]]) -> None:
-        results = results_of(node)
-        types = {position or 0: spec(result) for result, position in results.items()}
-        dtype = _dtype(name, types[0], arguments, [value for column in columns.values() for value in column])
-        tensors = {key: value for key, value in arguments.items() if isinstance(value, Node)}
-        for key, column in columns.items():
-            tensors[key] = self._row(column, dtype, types[0].device, f"the number in `{name}`")
 
-        def compute(values: list[Tensor]) -> list[Tensor]:
-            given = map_aggregate(arguments, lambda value: value.value if isinstance(value, Size) else value)
-            given = {**given, **{key: _promoted(value, dtype, name) for key, value in zip(tensors, values)}}  # type: ignore[dict-item]
-            made = _RULES[name][1](given, types[0])
-            return [value.to(types[i].dtype) for i, value in enumerate(made if isinstance(made, tuple) else [made])]
+def _as_it_is(branch: Node, results: list[Node]) -> Inlined:
+    operands = branch.all_input_nodes
+    return Inlined(partial(extract, branch.graph, operands, results), operands, results)
 
-        (graph,), _ = trace_pure([compute], [spec(source) for source in tensors.values()])
-        with node.graph.inserting_before(node):
-            made = inline(node.graph, graph, list(tensors.values()))
-        for result, position in results.items():
-            _become(result, aten.alias.default, made[position or 0])
 
-    def _by_branch(self, node: Node, variants: list[tuple[Any, Any]]) -> None:
-        distinct = {repr(variant): variant for variant in variants}
-        results, sources = results_of(node), node.all_input_nodes
-        record = Branch(tuple(_only_call(node, variant) for variant in distinct.values()))
-        choices = [[*distinct].index(repr(variant)) for variant in variants]
-        name = f"which `{node.name.rstrip('_0123456789')}` of {len(distinct)}"
-        index = self._row(choices, torch.int64, counter_device([*map(spec, results)]), name)
-        with node.graph.inserting_before(node):
-            branch = node.graph.call_function(nested, (index, *sources))
-        branch.meta["record"] = record
-        for position, result in enumerate(results):
-            _become(result, operator.getitem, branch, position)
+def _lift(node: Node, numbers: Sequence[Numbers], row: Row) -> None:
+    varying = [len(set(map(repr, column))) > 1 for column in zip(*numbers)]
+    if not any(varying):
+        return
+    if node.target is nested:
+        _in_record(node, numbers, row)
+        return
+    variants = [_with_numbers(node, own, varying) for own in numbers]
+    namespace, name, *_ = f"{node.target}.".split(".")
+    if namespace == "aten" and name in _RULES:
+        bound = [_compat.bound_arguments(node.target, *variant) for variant in variants]
+        differing = [key for key in bound[0] if len({repr(arguments[key]) for arguments in bound}) > 1]
+        if set(differing) <= set(_RULES[name][0]) and bound[0].get("train") is not False:
+            _by_rule(node, name, bound[0], {key: [a[key] for a in bound] for key in differing}, row)
+            return
+    _by_branch(node, variants, row)
+
+
+def _in_record(node: Node, numbers: Sequence[Numbers], row: Row) -> None:
+    """The rows become the last operands of a copy of the record."""
+    record = node.meta["record"]
+    graphs = [with_records(graph, lambda inner: inner) for graph in record.graphs]
+    handed_in: dict[Node, dict[Graph, Node]] = {}
+
+    def row_in(graph: Graph, values: Sequence[int | float], like: Spec, name: str) -> Node:
+        if (outer := row(values, like, name)) not in handed_in:
+            handed_in[outer] = {each: _last_input(each, like) for each in graphs}
+        return handed_in[outer][graph]
+
+    start = 0
+    for inner in [inner for graph in graphs for inner in graph.nodes]:
+        end = start + len(numbers_of(inner))
+        _lift(inner, [own[start:end] for own in numbers], partial(row_in, inner.graph))
+        start = end
+    node.args = (*node.args, *handed_in)
+    node.meta["record"] = Branch(tuple(graphs)) if isinstance(record, Branch) else replace(record, step=graphs[0])
+
+
+def _last_input(graph: Graph, like: Spec) -> Node:
+    with graph.inserting_before(next(node for node in graph.nodes if node.op != "placeholder")):
+        return placeholder(graph, like)
+
+
+def _by_rule(node: Node, name: str, arguments: Arguments, columns: dict[str, list[int | float]], row: Row) -> None:
+    results = results_of(node)
+    first = spec(arguments["input"] if name == "native_dropout" else node)
+    dtype = _dtype(name, first, arguments, [value for column in columns.values() for value in column])
+    tensors = {key: value for key, value in arguments.items() if isinstance(value, Node)}
+    for key, column in columns.items():
+        tensors[key] = row(column, Spec((), dtype, first.device), f"the number in `{name}`")
+
+    def compute(values: list[Tensor]) -> list[Tensor]:
+        given = {key: value.value if isinstance(value, Size) else value for key, value in arguments.items()}
+        given.update({key: _promoted(value, dtype, name) for key, value in zip(tensors, values)})
+        made = _RULES[name][1](given, first)
+        made = made if isinstance(made, tuple) else (made,)
+        return [made[position or 0].to(spec(result).dtype) for result, position in results.items()]
+
+    (graph,), _ = trace_pure([compute], [spec(source) for source in tensors.values()])
+    with node.graph.inserting_before(node):
+        for result, value in zip(results, inline(node.graph, graph, list(tensors.values()))):
+            _become(result, aten.alias.default, value)
+
+
+def _by_branch(node: Node, variants: list[tuple[Any, Any]], row: Row) -> None:
+    distinct = {repr(variant): variant for variant in variants}
+    results = results_of(node)
+    record = Branch(tuple(_only_call(node, variant) for variant in distinct.values()))
+    choices = [[*distinct].index(repr(variant)) for variant in variants]
+    name = f"which `{node.name.rstrip('_0123456789')}` of {len(distinct)}"
+    index = row(choices, Spec((), torch.int64, counter_device([*map(spec, results)])), name)
+    with node.graph.inserting_before(node):
+        branch = node.graph.call_function(nested, (index, *node.all_input_nodes))
+    branch.meta["record"] = record
+    for position, result in enumerate(results):
+        _become(result, operator.getitem, branch, position)
 
 
 def _with_numbers(node: Node, numbers: Numbers, varying: list[bool]) -> Any:
     """The call's arguments with other numbers. A symbol that differs between trips is taken at its present value."""
     rest = iter(zip(numbers, varying))
 
-    def replace(argument: Any) -> Any:
+    def substitute(argument: Any) -> Any:
         if not is_number(argument):
             return argument
         number, varies = next(rest)
@@ -152,7 +211,7 @@ def _with_numbers(node: Node, numbers: Numbers, varying: list[bool]) -> Any:
             return float(number.value) if isinstance(number.value, torch.SymFloat) else int(number.value)
         return number
 
-    return map_aggregate((node.args, node.kwargs), replace)
+    return map_aggregate((node.args, node.kwargs), substitute)
 
 
 def _dtype(name: str, result: Spec, arguments: Arguments, numbers: Sequence[int | float]) -> torch.dtype:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -12,7 +12,8 @@ from torch.fx.node import map_aggregate
 
 from hopcompat._capture.trace import Captured
 from hopcompat._capture.variables import Role, Variable
-from hopcompat._ir.records import Loop, Size, all_nodes
+from hopcompat._context import switches
+from hopcompat._ir.records import Loop, Size
 
 Numbers = tuple[int | float | Size, ...]
 # Each trip may have its own.
@@ -31,6 +32,9 @@ def is_number(argument: object) -> bool:
 
 
 def numbers_of(node: Node) -> Numbers:
+    """Those of a call, or of all calls in a nested record."""
+    if (record := node.meta.get("record")) is not None:
+        return tuple(number for graph in record.graphs for inner in graph.nodes for number in numbers_of(inner))
     found: list[Any] = []
     map_aggregate((node.args, node.kwargs), found.append)
     return tuple(filter(is_number, found))
@@ -47,12 +51,8 @@ class _Text:
         self._variables = {node: variable for variable, node in trace.inputs.items()}
         self._labels: dict[Node, object] = {node: position for position, node in enumerate(calls)}
         self._labels.update({node: f"cotangent {i}" for i, node in enumerate(trace.cotangents.values())})
-        self.text = repr([*map(self._call, calls), map_aggregate(tuple(results), self._argument)])  # type: ignore[arg-type]
-
-    def _call(self, node: Node) -> object:
-        arguments = map_aggregate((node.args, node.kwargs), self._argument)
-        position = node.args[1] if node.target is operator.getitem else None
-        return node.target, arguments, position, _notes(node), _inside(node)
+        lines = [_call(node, self._argument) for node in calls]
+        self.text = repr([lines, map_aggregate(tuple(results), self._argument)])  # type: ignore[arg-type]
 
     def _argument(self, argument: Any) -> Any:
         if isinstance(argument, Node):
@@ -68,15 +68,24 @@ class _Text:
         return argument.role, argument.name, argument.spec, None if argument.role is Role.ROW else source
 
 
-def _notes(node: Node) -> list[object]:
-    return [node.meta.get(key) for key in ("spec", "orders", "autograd")]
+def _call(node: Node, argument: Callable[[Any], Any]) -> object:
+    position = node.args[1] if node.target is operator.getitem else None
+    notes = [node.meta.get(key) for key in ("spec", "orders", "autograd")]
+    return node.target, map_aggregate((node.args, node.kwargs), argument), position, notes, _inside(node)
 
 
 def _inside(node: Node) -> object:
+    """A nested record's calls. A transform differentiates them as they were traced, so there the numbers stay."""
     if (record := node.meta.get("record")) is None:
         return None
-    layout = (record.carries, record.xs) if isinstance(record, Loop) else len(record.graphs)
-    return layout, [(inner.format_node(), _notes(inner)) for inner in all_nodes(record)]
+    labels = {inner: position for graph in record.graphs for position, inner in enumerate(graph.nodes)}
+
+    def argument(value: Any) -> Any:
+        is_blank = is_number(value) and not switches.transformed
+        return ("value", labels[value]) if isinstance(value, Node) else "number" if is_blank else value
+
+    layout = (record.carries, record.xs, record.checkpoints) if isinstance(record, Loop) else len(record.graphs)
+    return layout, [_call(inner, argument) for inner in labels]
 
 
 class Listing:

@@ -27,6 +27,8 @@ from hopcompat._operators.stack.effects import Effects, Reader, Writer
 from hopcompat._operators.stack.listing import Listing
 from hopcompat._operators.stack.reach import Reach
 from hopcompat._operators.stack.reads import Reads
+from hopcompat._program.regions import with_regions
+from hopcompat._program.stage import stage
 
 Place = tuple[int, Hashable]  # a slot, by its holder's id and its key
 
@@ -73,7 +75,7 @@ class Traced:
         self._versions: set[str] = set()
         self._keeps_symbols = _compat.fake_mode() is not None
         with _context.setting(observers=(self.lowerings.append,)):
-            self.outcome: WithAssignments = capture_with_assignments(self._call(), None, stack.example, stack.tracing)
+            self.outcome = with_regions(self._capture, self._call(), lambda call, names: stage(call, names)[:2])
         self.listing = Listing(self.outcome.captured)
 
     @property
@@ -84,6 +86,9 @@ class Traced:
     @property
     def places(self) -> list[Place]:
         return [_place(slot) for slot in self.outcome.places]
+
+    def _capture(self, call: Call) -> WithAssignments:
+        return capture_with_assignments(call, None, self._stack.example, self._stack.tracing)
 
     def _call(self) -> Call:
         stack = self._stack
