@@ -48,7 +48,7 @@ class Calls(TorchFunctionMode):
             F.embedding: partial(sparse.look_up, session, F.embedding),
             F.embedding_bag: partial(sparse.look_up, session, F.embedding_bag),
             attention.fused: attention.attention,
-            torch.lstm: _lstm,
+            torch.lstm: partial(_lstm, session),
             torch.lstm_cell: cells.lstm_cell,
             torch.gru_cell: cells.gru_cell,
         }
@@ -143,9 +143,9 @@ class Calls(TorchFunctionMode):
         self._session.stand_ins[variable].tensor = fresh
 
 
-def _lstm(input: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, ...]:
+def _lstm(session: Session, input: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, ...]:
     """For an input without grad, torch takes oneDNN's kernel. Its backward needs a workspace that no graph can hold."""
     tracked = any(isinstance(leaf, Tensor) and leaf.requires_grad for leaf in _compat.pytree.tree_leaves(args))
     if tracked and torch.is_grad_enabled() and not input.requires_grad:
-        input = input.detach().requires_grad_()
+        input = session.marks.tracked(input)
     return torch.lstm(input, *args, **kwargs)

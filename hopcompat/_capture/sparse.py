@@ -25,7 +25,7 @@ def look_up(session: Session, function: Callable[..., Tensor], *args: Any, **kwa
     given = inspect.signature(function).bind(*args, **kwargs).arguments
     if given.get("sparse"):
         given["sparse"] = False
-        if (collector := _collector_in(session, given["weight"])) is not None:
+        if not session.marks.is_transformed and (collector := _collector_in(session, given["weight"])) is not None:
             given["weight"] = _Diverted.apply(given["weight"].detach(), collector, given["input"], given["padding_idx"])
     return function(**given)
 

@@ -1,4 +1,4 @@
-"""The private names behind the generator's state and forward-mode tangents."""
+"""The private names behind the generator's state."""
 
 from __future__ import annotations
 
@@ -14,7 +14,3 @@ def unseen_seeders() -> list[tuple[Any, str, str]]:
     if (xla := sys.modules.get("torch_xla")) is not None:
         found.append((xla._XLAC, "_xla_set_rng_seed", "torch_xla's `manual_seed` or `set_rng_state`"))
     return [(owner, name, what) for owner, name, what in found if hasattr(owner, name)]
-
-
-def in_dual_level() -> bool:
-    return torch.autograd.forward_ad._current_level >= 0
