@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # The tests on a GPU. Other arguments go to pytest.
 #   --installed  uses the current Python and installs nothing
-#   --quick      only BatchNorm in each operator, the MNIST example, hopcompat.compile, export and gradients
+#   --quick      only CUDA's own tests, BatchNorm in each operator, MNIST, hopcompat.compile, export and gradients
 source "$(dirname "$0")/common.sh"
 installed=false quick=false arguments=()
 for argument in "$@"; do
@@ -12,15 +12,16 @@ for argument in "$@"; do
     esac
 done
 $installed || environment .venv-cuda "${PYTHON:-python3}" -e '.[dev]'
+# Compiling takes most of the time, and each worker has its own CUDA context.
+cores=$(getconf _NPROCESSORS_ONLN)
+JOBS=${JOBS:-$((cores < 16 ? cores : 16))}
 if $quick; then
-    # Compiling takes most of the time, and each worker has its own CUDA context.
-    cores=$(getconf _NPROCESSORS_ONLN)
-    JOBS=${JOBS:-$((cores < 12 ? cores : 12))}
-    arguments=(
-        tests/test_{cases,mnist,compile,export,export_gradients,gradients}.py
+    selection=(
+        tests/test_{cuda,cases,mnist,compile,export,export_gradients,gradients}.py
         -k "not (test_cases.py or test_state_outside_a_loop) or batch_norm_1d"
-        --dist worksteal
-        "${arguments[@]}"
     )
+else
+    # These put nothing on the GPU.
+    selection=(--ignore-glob='tests/test_cpp*' --ignore=tests/{test_{docs,onnx,structure},sweep/test_fake_cuda}.py)
 fi
-run_tests cuda "${arguments[@]}"
+run_tests cuda --dist worksteal "${selection[@]}" "${arguments[@]}"
