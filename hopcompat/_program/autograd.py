@@ -17,10 +17,10 @@ from hopcompat._capture.variables import Role
 from hopcompat._compat import transforms
 from hopcompat._errors import GradientError, fail, user_line
 from hopcompat._ir import tracer
-from hopcompat._ir.records import Count
+from hopcompat._ir.records import Count, Spec
 from hopcompat._program import transform_levels
 from hopcompat._program.program import Input, Part
-from hopcompat._program.transformed import Operation
+from hopcompat._program.transformed import Operation, calling
 
 Optionals = list[Tensor | None]
 
@@ -51,7 +51,8 @@ class Traced:
         return self.part.plan.backward(operands, saved, cotangents, length)
 
     def operation(self, operands: Sequence[Tensor]) -> Operation:
-        return Operation.of(self.part.marked, operands, None)
+        specs = [Spec.of(operand) for operand in operands]
+        return Operation(lambda: calling(self.part.marked(), specs))
 
 
 def run_with_gradients(part: Part, runner: Runner, operands: Sequence[Tensor], length: Count) -> list[Tensor]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import chain
 
 import torch
@@ -11,13 +12,14 @@ from torch import Tensor
 from torch.fx import Graph
 
 from hopcompat._backends.compilers import Code, Compiler, interpreted
-from hopcompat._ir.records import Branch, Count, Spec, inputs, outputs, spec
+from hopcompat._ir.records import Branch, Count, Loop, Spec, inputs, outputs, spec
+from hopcompat._ir.sizes import Symbols, symbols
 from hopcompat._ir.specialize import specialized_record
 from hopcompat._ir.tracer import lock, trace_pure
 from hopcompat._program.autograd import Optionals, Traced
 from hopcompat._program.program import Part
 from hopcompat._program.sizes import Sizes
-from hopcompat._program.transformed import Operation
+from hopcompat._program.transformed import Length, Operation, calling
 
 _MOST_SIZES = 16  # for which a part keeps what transforms have made of it
 
@@ -69,11 +71,30 @@ class CompiledPart:
         return [found.get(position) for position in range(len(operands))]
 
     def operation(self, sizes: tuple[int, ...], operands: Sequence[Tensor]) -> Operation:
-        if (found := self._operations.get(sizes)) is None:
-            values = dict(zip(self._sizes.symbols, sizes))
-            found = Operation.of(lambda: specialized_record(self._part.marked(), values), operands, self._compiler)
-            self._operations = dict([*self._operations.items(), (sizes, found)][-_MOST_SIZES:])
+        """There is one for each value of the sizes in the step. A scan's length stays open."""
+        key = tuple([sizes[position] for position in self._sizes_in_step])
+        if (found := self._operations.get(key)) is None:
+            found = self._new_operation(dict(zip(self._sizes.symbols, sizes)), [*map(Spec.of, operands)])
+            self._operations = dict([*self._operations.items(), (key, found)][-_MOST_SIZES:])
         return found
+
+    @cached_property
+    def _sizes_in_step(self) -> list[int]:
+        with lock, self._sizes.compiling():
+            used = symbols(self._part.marked(), [])
+        return [position for position, symbol in enumerate(self._sizes.symbols) if symbol in used]
+
+    def _new_operation(self, values: Symbols, specs: list[Spec]) -> Operation:
+        record, length = specialized_record(self._part.marked(), values), None
+        is_open = (
+            isinstance(self._length, torch.SymInt) and self._sizes.position(self._length) not in self._sizes_in_step
+        )
+        if is_open and isinstance(record, Loop):
+            length = Length(Sizes(), record.carries)
+            rows = length.sizes.symbol(specs[record.carries].shape[0])
+            for i in range(record.carries, record.carries + record.xs):
+                specs[i] = specs[i]._replace(shape=(rows, *specs[i].shape[1:]))
+        return Operation(lambda: calling(record, specs), self._compiler, length)
 
     def whole_backward(self) -> Graph:
         """The graph for a loss that uses every result."""

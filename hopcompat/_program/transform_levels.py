@@ -7,7 +7,7 @@ Plain autograd and `forward_ad` are the last level.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from itertools import zip_longest
 from typing import Any
 
 import torch
@@ -19,7 +19,7 @@ from hopcompat._capture.session import current_session
 from hopcompat._compat import transforms
 from hopcompat._compat.transforms import Level
 from hopcompat._errors import TraceError, fail
-from hopcompat._ir.records import is_inexact
+from hopcompat._ir.records import Spec, is_inexact
 from hopcompat._program.transformed import Operation, Partial
 from hopcompat._transforms.dependence import Flags
 
@@ -50,7 +50,7 @@ def apply(operation: Operation, operands: Sequence[Tensor]) -> list[Tensor]:
 
 def gradients(operation: Operation, wanted: Flags, operands: Sequence[Tensor], cotangents: Optionals) -> Optionals:
     """Backward, where forward saved nothing for it."""
-    return _spread(operation.backward(wanted, _given(cotangents)), operands, cotangents)
+    return _spread(operation.backward(operands, wanted, _given(cotangents)), operands, cotangents)
 
 
 def _given(tensors: Sequence[Tensor | None]) -> Flags:
@@ -67,7 +67,7 @@ def _with_lanes(operation: Operation, operands: Sequence[Tensor], level: Level) 
     with level.left():
         if all([dim is None for dim in dims]):
             return apply(operation, tensors)
-        batched, made = operation.vmap(tensors, dims, level.lanes)
+        batched, made = operation.vmap(operands, dims, level.lanes)
         results = apply(batched, tensors)
     return [*map(level.batch, results, made)]
 
@@ -77,7 +77,7 @@ def _with_legacy_lanes(operation: Operation, operands: Sequence[Tensor]) -> list
     if level is None or others:
         fail(TraceError, "`is_grads_batched` and `vectorize` do not nest around a lowered loop.\nUse `torch.vmap`.")
     tensors, dims = zip(*[transforms.legacy_unbatch(operand, level) for operand in operands])
-    batched, made = operation.vmap(tensors, dims, tensors[dims.index(0)].shape[0])
+    batched, made = operation.vmap(operands, dims, tensors[dims.index(0)].shape[0])
     results = apply(batched, tensors)
     return [transforms.legacy_batch(result, dim, level) for result, dim in zip(results, made)]
 
@@ -86,17 +86,15 @@ def _differentiably(operation: Operation, operands: Sequence[Tensor], level: Lev
     values, tangents = _unpacked(operands)
     wanted = tuple([operand.requires_grad for operand in operands])
     is_tracked = torch.is_grad_enabled() and any(wanted) and any(operation.differentiable(wanted))
-    if not any(_given(tangents)):
-        return (
-            _tracked(_Call(operation, wanted, level, None), operands)
-            if is_tracked
-            else _below(operation, operands, level)
-        )
-    found: list[Any] = _spread(operation.jvp(_given(tangents), with_values=not is_tracked), values, tangents)
-    if is_tracked:  # Backward must meet the operands' tangents again.
-        return _tracked(_Call(operation, wanted, level, found), operands)
-    count = len(found) // 2
-    return [v if t is None else forward_ad.make_dual(v, t) for v, t in zip(found[:count], found[count:])]
+    pushed: list[Any] = []
+    if any(_given(tangents)):
+        pushed = _spread(operation.jvp(values, _given(tangents), with_values=not is_tracked), values, tangents)
+    if is_tracked:  # Backward must meet the operands' tangents again, so they stay on.
+        return _tracked(_Call(operation, wanted, level, pushed), operands)
+    if not pushed:
+        return _below(operation, operands, level)
+    count = len(pushed) // 2
+    return [v if t is None else forward_ad.make_dual(v, t) for v, t in zip(pushed[:count], pushed[count:])]
 
 
 def _unpacked(operands: Sequence[Tensor]) -> tuple[list[Tensor], Optionals]:
@@ -118,22 +116,19 @@ def _below(operation: Operation, operands: Sequence[Tensor], level: Level | None
     return operation.run([operand.detach() for operand in operands])
 
 
-@dataclass
 class _Call:
-    operation: Operation
-    wanted: Flags
-    level: Level | None
-    tangents: Optionals | None  # of the results
-
-    def __post_init__(self) -> None:
-        self.saves = self.operation.saves and self.tangents is None and current_session() is None
+    def __init__(self, operation: Operation, wanted: Flags, level: Level | None, tangents: Optionals) -> None:
+        """`tangents` has one, or None, for each result. It is empty if no operand has any."""
+        self.operation, self.wanted, self.level, self.tangents = operation, wanted, level, tangents
+        self.count = len(operation.differentiable(wanted))  # of the results
+        self.saves = operation.saves and not tangents and current_session() is None
         self.forward_mode = transforms.forward_mode_is_on()
 
 
 def _tracked(call: _Call, operands: Sequence[Tensor]) -> list[Tensor]:
     def run() -> list[Tensor]:
         with transforms.one_level_functions():
-            return list(_Tracked.apply(call, *operands)[: len(call.operation.differentiable(call.wanted))])
+            return list(_Tracked.apply(call, *operands)[: call.count])
 
     if call.level is None and (session := current_session()) is not None:
         return session.marks.nested(lambda: call.operation.graph, operands, run)
@@ -141,30 +136,28 @@ def _tracked(call: _Call, operands: Sequence[Tensor]) -> list[Tensor]:
 
 
 class _Tracked(transforms.OneLevelFunction):
+    """What it saves is among its results, so that backward can be differentiated."""
+
     @staticmethod
     def forward(ctx: Any, call: _Call, *operands: Tensor) -> tuple[Tensor, ...]:
-        operation = call.operation.saving(call.wanted) if call.saves else call.operation
+        operation = call.operation.saving(operands, call.wanted) if call.saves else call.operation
         with torch.enable_grad(), transforms.set_forward_mode(call.forward_mode):
             results = _below(operation, operands, call.level)
+        flags = operation.differentiable(call.wanted)
         ctx.call = call
-        ctx.save_for_backward(*operands, *results[len(call.operation.differentiable(call.wanted)) :])
+        ctx.save_for_backward(*operands, *results[call.count :])
         ctx.set_materialize_grads(False)
-        tangents = call.tangents or [None] * len(results)
-        constant = zip(results, operation.differentiable(call.wanted), tangents)
-        ctx.mark_non_differentiable(*[result for result, flag, tangent in constant if not flag and tangent is None])
-        ctx.specs = [
-            (result.shape, result.dtype, result.device) if flag else None
-            for result, flag in zip(results, operation.differentiable(call.wanted))
-        ]
+        for position, (result, tangent) in enumerate(zip(results, call.tangents)):
+            if tangent is None and flags[position]:  # Torch takes no None for it.
+                call.tangents[position] = Spec.of(result).zeros()
+        triples = zip_longest(results, flags, call.tangents)
+        ctx.mark_non_differentiable(*[result for result, flag, tangent in triples if not flag and tangent is None])
         return tuple(results)
 
     @staticmethod
     def jvp(ctx: Any, *_: Tensor | None) -> tuple[Tensor | None, ...]:
-        tangents, ctx.call.tangents = ctx.call.tangents, None
-        return tuple(
-            t if t is not None or like is None else torch.zeros(like[0], dtype=like[1], device=like[2])
-            for t, like in zip(tangents, ctx.specs)
-        )
+        tangents, ctx.call.tangents = ctx.call.tangents, []
+        return tuple(tangents)
 
     @staticmethod
     def backward(ctx: Any, *cotangents: Tensor | None) -> tuple[Tensor | None, ...]:
@@ -175,10 +168,9 @@ _compat.never_a_frame(_Tracked.backward)
 
 
 def _backward(call: _Call, saved: Sequence[Tensor], cotangents: Optionals) -> Optionals:
-    operation, wanted = call.operation, call.wanted
-    operands, count = saved[: len(wanted)], len(operation.differentiable(wanted))
+    operation, wanted, operands = call.operation, call.wanted, saved[: len(call.wanted)]
     if not call.saves:
         return gradients(operation, wanted, operands, cotangents)
-    if any(_given(cotangents[count:])):  # Backward was differentiated, and had read what forward saved.
-        return gradients(operation.saving(wanted), wanted, operands, cotangents)
-    return _spread(operation.resumed(wanted, _given(cotangents[:count])), saved, cotangents)
+    if any(_given(cotangents[call.count :])):  # Backward was differentiated, and had read what forward saved.
+        return gradients(operation.saving(operands, wanted), wanted, operands, cotangents)
+    return _spread(operation.resumed(operands, wanted, _given(cotangents[: call.count])), saved, cotangents)

@@ -13,6 +13,7 @@ from torch.fx import Graph, Node
 
 from hopcompat import _compat
 from hopcompat._backends.compilers import Code, Compiler, interpreted
+from hopcompat._compat.symbolic import no_new_guards
 from hopcompat._compat.transforms import legacy_vmap_off
 from hopcompat._errors import GradientError, fail
 from hopcompat._ir.collectives import communicates
@@ -21,6 +22,7 @@ from hopcompat._ir.hoisting import is_view
 from hopcompat._ir.marks import unmarked
 from hopcompat._ir.passes import select
 from hopcompat._ir.records import Branch, Count, Record, Spec, inputs, outputs, result_specs, spec
+from hopcompat._ir.specialize import specialized
 from hopcompat._ir.tracer import lock, trace_pure
 from hopcompat._program.sizes import Sizes
 from hopcompat._transforms import jvp
@@ -28,14 +30,33 @@ from hopcompat._transforms.dependence import Flags, positions, reached
 from hopcompat._transforms.vjp.halves import Halves, whole_backward
 from hopcompat._transforms.vmap import Lanes, Vmap
 
+aten = torch.ops.aten
+
 T = TypeVar("T")
 Dims = tuple[int | None, ...]
+Operands = Sequence[Tensor]
 
 _MOST_DERIVED = 32  # from one operation
+_NEEDS_LENGTH = object()
 _COLLECTIVE = (
     "A lowered body that calls a collective has a first backward, and no other derivative or `vmap`.\n"
     "Communicate outside the loop."
 )
+
+
+class Length(NamedTuple):
+    """A scan's length, as the one symbol of `sizes`. Each derived operation takes that operand at the same place."""
+
+    sizes: Sizes
+    operand: int
+    dim: int = 0
+
+    def of(self, operands: Operands) -> tuple[int]:
+        return (operands[self.operand].shape[self.dim],)
+
+    def beside(self, lanes: Dims) -> Length:
+        dim = lanes[self.operand]
+        return self._replace(dim=self.dim + (dim is not None and dim <= self.dim))
 
 
 class Partial(NamedTuple):
@@ -54,128 +75,165 @@ class Operation:
     """A pure function of tensors that can be run, and transformed into another."""
 
     make: Callable[[], Graph]
-    compiler: Compiler | None
-    # Whether forward keeps anything for backward. Most operations that could be differentiated again never are.
-    saves: bool
+    compiler: Compiler | None = None
+    length: Length | None = None
+    # Whether forward keeps anything for backward. Most derivatives that could be differentiated again never are.
+    saves: bool = True
 
     def __post_init__(self) -> None:
         self._derived: dict[Hashable, Any] = {}
-
-    @classmethod
-    def of(cls, record: Callable[[], Record], operands: Sequence[Tensor], compiler: Compiler | None) -> Operation:
-        specs = [Spec.of(operand) for operand in operands]
-
-        def make() -> Graph:
-            graph, marked = Graph(), record()
-            arguments = [placeholder(graph, like) for like in specs]
-            graph.output(call_record(graph, marked, arguments, result_specs(marked, specs)))
-            return graph
-
-        return cls(make, compiler, saves=True)
+        self._differentiable: dict[Flags, Flags] = {}
+        self._halves: dict[Flags, Halves] = {}
 
     @cached_property
     def graph(self) -> Graph:
         return self.make()
 
-    def run(self, operands: Sequence[Tensor]) -> list[Tensor]:
+    def run(self, operands: Operands) -> list[Tensor]:
+        code = self._code if _compat.runs_for_real() else self._interpreted
+        sizes = () if self.length is None else self.length.of(operands)
+        if self.length is not None and not self.length.sizes.admit(sizes):  # Its compiler has assumed more.
+            return self._fixed(operands).run(operands)
         with torch.no_grad(), legacy_vmap_off():
-            return self._code(operands, ()) if _compat.runs_for_real() else interpreted(self._pure, {})(operands, ())
-
-    @cached_property
-    def _pure(self) -> Graph:
-        return _with_fresh_results(unmarked(self.graph))
-
-    @cached_property
-    def _code(self) -> Code:
-        if self.compiler is None:
-            return interpreted(self._pure, {})
-        with lock, Sizes().compiling():
-            return self.compiler(self._pure, {})
+            return code(operands, sizes)
 
     def differentiable(self, wanted: Flags) -> Flags:
         """The results that a gradient flows from."""
-        return self._once(("differentiable", wanted), lambda: reached(self.graph, wanted, "reverse"))
+        if wanted not in self._differentiable:
+            self._differentiable[wanted] = reached(self.graph, wanted, "reverse")
+        return self._differentiable[wanted]
 
-    def vmap(self, operands: Sequence[Tensor], dims: Dims, size: Count) -> tuple[Operation, Dims]:
-        """For these operands, with lanes along `dims`. Also gives where the results have theirs."""
+    def vmap(self, operands: Operands, dims: Dims, size: Count) -> tuple[Operation, Dims]:
+        """It takes operands that have lanes along `dims`. Also gives where its results have theirs."""
+        return self._once(("vmap", dims, str(size)), operands, lambda source: source._vmap(dims, size))
 
-        def make() -> tuple[Operation, Dims]:
-            made: list[Lanes] = []
-
-            def batched(tensors: list[Tensor]) -> list[Tensor]:
-                made.extend(Vmap(size)(self.graph, [*map(Lanes, tensors, dims)]))
-                return [value.tensor for value in made]
-
-            (graph,), _ = trace_pure([batched], [Spec.of(operand) for operand in operands])
-            return self._like(graph, self.saves), tuple(value.dim for value in made)
-
-        return self._once(("vmap", dims, str(size)), make)
-
-    def jvp(self, given: Flags, with_values: bool) -> Partial:
+    def jvp(self, operands: Operands, given: Flags, with_values: bool) -> Partial:
         """It takes a tangent for each `given` operand after the operands, and gives tangents after any values."""
+        return self._once(("jvp", given, with_values), operands, lambda source: source._jvp(given, with_values))
 
+    def saving(self, operands: Operands, wanted: Flags) -> Operation:
+        """It gives what `resumed` needs after its results."""
+        return self._once(("saving", wanted), operands, lambda source: source._like(source._halved(wanted).forward))
+
+    def resumed(self, operands: Operands, wanted: Flags, seeded: Flags) -> Partial:
+        """From the operands, what was saved, and the cotangents of the `seeded` results, to the gradients."""
+
+        def make(source: Operation) -> Partial:
+            return source._partial(source._halved(wanted).backward(seeded))
+
+        return self._once(("resumed", wanted, seeded), operands, make)
+
+    def backward(self, operands: Operands, wanted: Flags, seeded: Flags) -> Partial:
+        """The same where nothing was saved."""
+
+        def make(source: Operation) -> Partial:
+            return source._partial(whole_backward(source.graph, wanted, seeded, source._keeps_products))
+
+        return self._once(("backward", wanted, seeded), operands, make)
+
+    # Deriving
+
+    def _once(self, key: Hashable, operands: Operands, make: Callable[[Operation], T]) -> T:
+        if (found := self._derived.get(key)) is None:
+            found = self._kept(key, lambda: self._made(make))
+        return self._fixed(operands)._once(key, operands, make) if found is _NEEDS_LENGTH else found
+
+    def _kept(self, key: Hashable, make: Callable[[], Any]) -> Any:
+        with lock:
+            found = self._derived.get(key) or make()
+            self._derived = dict([*self._derived.items(), (key, found)][-_MOST_DERIVED:])
+        return found
+
+    def _made(self, make: Callable[[Operation], object]) -> object:
+        if communicates(Branch((self.graph,))):
+            fail(GradientError, _COLLECTIVE)
+        if self.length is None:
+            return make(self)
+        try:
+            with self.length.sizes.compiling(), no_new_guards(_compat.fake_mode().shape_env):
+                return make(self)
+        except Exception:  # Not every rule of torch's takes a symbol. Any other error comes again without one.
+            return _NEEDS_LENGTH
+
+    def _fixed(self, operands: Operands) -> Operation:
+        """For this length alone."""
+        assert self.length is not None
+        values = dict(zip(self.length.sizes.symbols, sizes := self.length.of(operands)))
+        return self._kept(
+            sizes, lambda: Operation(lambda: specialized(self.graph, values), self.compiler, None, self.saves)
+        )
+
+    def _vmap(self, dims: Dims, size: Count) -> tuple[Operation, Dims]:
+        made: list[Lanes] = []
+
+        def batched(tensors: list[Tensor]) -> list[Tensor]:
+            made.extend(Vmap(size)(self.graph, [*map(Lanes, tensors, dims)]))
+            return [value.tensor for value in made]
+
+        def with_lanes(like: Spec, dim: int | None) -> Spec:
+            return like if dim is None else like._replace(shape=(*like.shape[:dim], size, *like.shape[dim:]))
+
+        (graph,), _ = trace_pure([batched], [*map(with_lanes, map(spec, inputs(self.graph)), dims)])
+        operation = Operation(lambda: graph, self.compiler, self.length and self.length.beside(dims), self.saves)
+        return operation, tuple(value.dim for value in made)
+
+    def _jvp(self, given: Flags, with_values: bool) -> Partial:
         def pushed(tensors: list[Tensor]) -> list[Tensor | None]:
             results = jvp.Jvp()(self.graph, jvp.unflatten(tensors, given))
             return [*(dual.value for dual in results if with_values), *(dual.tangent for dual in results)]
 
-        def make() -> Partial:
-            specs = [spec(node) for node in inputs(self.graph)]
-            return self._partial(trace_pure([pushed], specs + [specs[i] for i in positions(given)])[0][0])
+        specs = [spec(node) for node in inputs(self.graph)]
+        return self._partial(trace_pure([pushed], specs + [specs[i] for i in positions(given)])[0][0])
 
-        return self._once(("jvp", given, with_values), make)
-
-    def saving(self, wanted: Flags) -> Operation:
-        """It gives what `resumed` needs after its results."""
-        return self._once(("saving", wanted), lambda: self._like(self._halves(wanted).forward, saves=False))
-
-    def resumed(self, wanted: Flags, seeded: Flags) -> Partial:
-        """From the operands, what was saved, and the cotangents of the `seeded` results, to the gradients."""
-        return self._once(("resumed", wanted, seeded), lambda: self._partial(self._halves(wanted).backward(seeded)))
-
-    def backward(self, wanted: Flags, seeded: Flags) -> Partial:
-        """The same where nothing was saved."""
-
-        def make() -> Partial:
-            return self._partial(whole_backward(self.graph, wanted, seeded, self._keeps_products))
-
-        return self._once(("backward", wanted, seeded), make)
-
-    def _halves(self, wanted: Flags) -> Halves:
-        return self._once(("halves", wanted), lambda: Halves(self.graph, wanted, self._keeps_products))
+    def _halved(self, wanted: Flags) -> Halves:
+        if wanted not in self._halves:
+            self._halves[wanted] = Halves(self.graph, wanted, self._keeps_products)
+        return self._halves[wanted]
 
     @property
     def _keeps_products(self) -> bool:
         """Off the CPU, memory is scarcer than time."""
         return self.compiler is not None and all(spec(node).device.type == "cpu" for node in inputs(self.graph))
 
-    def _like(self, graph: Graph, saves: bool) -> Operation:
-        return Operation(lambda: graph, self.compiler, saves)
+    def _like(self, graph: Graph) -> Operation:
+        return Operation(lambda: graph, self.compiler, self.length, saves=False)
 
     def _partial(self, graph: Graph) -> Partial:
         present = tuple(node is not None for node in outputs(graph))
-        return Partial(self._like(select(graph, range(len(inputs(graph))), positions(present)), saves=False), present)
+        return Partial(self._like(select(graph, range(len(inputs(graph))), positions(present))), present)
 
-    def _once(self, key: Hashable, make: Callable[[], T]) -> T:
-        if (found := self._derived.get(key)) is None:
-            if communicates(Branch((self.graph,))):
-                fail(GradientError, _COLLECTIVE)
-            with lock, _compat.disable_autocast():
-                found = self._derived.get(key) or make()
-                self._derived = dict([*self._derived.items(), (key, found)][-_MOST_DERIVED:])
-        return found
+    # Running
+
+    @cached_property
+    def _interpreted(self) -> Code:
+        return interpreted(_runnable(self.graph), {} if self.length is None else self.length.sizes.symbols)
+
+    @cached_property
+    def _code(self) -> Code:
+        if self.compiler is None:
+            return self._interpreted
+        sizes = Sizes() if self.length is None else self.length.sizes
+        with lock, sizes.compiling():
+            return self.compiler(_runnable(self.graph), sizes.symbols)
 
 
-def _with_fresh_results(graph: Graph) -> Graph:
-    """No result shares memory with an operand or another result."""
+def calling(record: Record, operands: Sequence[Spec]) -> Graph:
+    graph = Graph()
+    graph.output(
+        call_record(graph, record, [placeholder(graph, like) for like in operands], result_specs(record, operands))
+    )
+    return graph
+
+
+def _runnable(marked: Graph) -> Graph:
+    """Without marks. No result shares memory with an operand or another result."""
+    graph = unmarked(marked)
     end: Node = next(iter(reversed(graph.nodes)))
     results: list[Node] = []
     for node in outputs(graph):
-        is_computed = (
-            node.op != "placeholder" and not is_view(node) and node.target is not torch.ops.aten._unsafe_view.default
-        )
-        if not is_computed or node in results:
+        if node.op == "placeholder" or is_view(node) or node.target is aten._unsafe_view.default or node in results:
             with graph.inserting_before(end):
-                node = call(graph, spec(node), torch.ops.aten.clone.default, node)
+                node = call(graph, spec(node), aten.clone.default, node)
             node.kwargs = {"memory_format": torch.contiguous_format}
         results.append(node)
     end.args = (results,)

@@ -69,6 +69,8 @@ class Vmap(Walk[Lanes]):
             with vmap_fallback_off(), Functional().of(tensors) as functional:
                 results = iter(plain(torch.vmap(one_lane, dims)(*functional)))
         except RuntimeError:  # Torch has no rule for this operator, or none for these arguments.
+            if not all(isinstance(size, int) for tensor in tensors for size in tensor.shape):
+                raise  # It may have one for fixed sizes.
             results = iter(self._lane_by_lane(one_lane, arguments))
         return [Lanes(next(results), 0) if flag else None for flag in present]
 

@@ -191,6 +191,7 @@ def test_deeper_nesting_costs_no_more_than_its_square(monkeypatch):
 
 @stock_device
 @pytest.mark.parametrize("transform", ["jvp", "forward_ad", pytest.param("vmap_of_grad", marks=pytest.mark.full)])
+@pytest.mark.filterwarnings("ignore:`torch.jit.script` is deprecated")  # by the first `make_dual`
 def test_inside_torch_compile(transform):
     def program(ops, vmap, w, xs):
         def f(w, x):

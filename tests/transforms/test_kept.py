@@ -67,14 +67,14 @@ def sampled():
 
 
 @pytest.mark.parametrize(("name", "compile_is"), sampled())
-def test_it_is_compiled_once(name, compile_is, compiled):
+def test_it_is_compiled_once_for_every_length(name, compile_is, compiled):
     torch._dynamo.reset()
     if compile_is == "inside":
         ours = AROUND[name](hc.compile(recurrence(hc)), torch.vmap)
     else:
         ours = hc.compile(AROUND[name](recurrence(hc), torch.vmap))
-    for call in range(3):
-        args = torch.randn(2, 2), torch.randn(3, 4, 2)
+    for call, length in enumerate((4, 4, 4 if ON_XLA else 7)):
+        args = torch.randn(2, 2), torch.randn(3, length, 2)
         with lowerings() as seen:
             assert_same(ours(*to(args, DEVICE)), AROUND[name](recurrence(plain), lane_by_lane)(*args))
         assert bool(seen) == bool(compiled.made) == (call == 0) and compiled.ran
