@@ -147,6 +147,8 @@ class Recorder(FakeTensorMode):
             node = self.full(Spec.of(result), 0)
             node.meta["is_absent"] = True
             return node
+        if func is aten._to_copy.default and isinstance(args[0], (bool, int, float, complex)):  # from a rule of `vmap`
+            return self.full(Spec.of(result), args[0])
         if func in LIFTS and id(args[0]) not in self._nodes:
             return self._hoist(args[0])
         if func in _WINDOWS:

@@ -1,0 +1,1 @@
+"""A physics-informed loss through an adaptive ODE solver."""
