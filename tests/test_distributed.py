@@ -201,9 +201,14 @@ def what_a_graph_cannot_hold_is_refused_and_the_advice_works():
         with pytest.raises(hc.TraceError, match=r"c10d.send(.|\n)*`all_to_all_single` for `send`"):
             hc.map(lambda x: dist.send(x, other), xs)
         assert (hc.map(swap, xs) == other).all()
+        total = hc.map(differentiable.all_reduce, xs.requires_grad_()).square().sum()
+        with pytest.raises(hc.GradientError, match="calls a collective has a first backward"):
+            torch.autograd.grad(total, xs, create_graph=True)
         if ON_XLA:
             with pytest.raises(hc.TraceError, match="XLA"):
-                hc.map(lambda x: dist.all_reduce(x * 2), xs.to("xla"))
+                hc.map(lambda x: dist.all_reduce(x * 2), xs.detach().to("xla"))
+    (slope,) = torch.autograd.grad(hc.map(differentiable.all_reduce, xs).square().sum(), xs, create_graph=True)
+    assert (torch.autograd.grad(slope.sum(), xs)[0] == 8).all()
 
 
 def a_stack_is_sharded_as_a_whole(target):

@@ -348,6 +348,18 @@ def test_a_repeated_layer_moves_its_state_each_time():
     assert loops(stack([KINDS["n"](), KINDS["n"]()], run)) == [2, 1]
 
 
+def test_two_modules_that_layers_share_in_turn_are_one_loop():
+    assert loops(stack(nn.Sequential(Block(), norm) for norm in [nn.BatchNorm1d(3), nn.BatchNorm1d(3)] * 2)) == [2]
+
+
+def test_lazy_layers_run_in_python_once_and_are_then_one_loop():
+    model, x = stack(nn.LazyLinear(3) for _ in range(3)).to(DEVICE), torch.randn(2, 3, device=DEVICE)
+    with hc.lowered(), lowerings() as seen:
+        first, second = model(x), model(x)
+    assert [lowering.call.length for lowering in seen] == [3]
+    assert_same((first, second), (reference(model)(x),) * 2)
+
+
 def test_a_stack_that_is_hardly_rolled_says_so_and_explain_shows_the_groups():
     layers = [nn.Linear(3 + n, 4 + n) for n in range(3)]
     with pytest.warns(UserWarning, match=r"holds 3 of the 3 layers.*`layer.in_features` is 3 in one and 4") as caught:

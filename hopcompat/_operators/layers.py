@@ -12,9 +12,10 @@ from torch import Tensor, nn
 from hopcompat import _context
 from hopcompat._call import Call, Request, Tree
 from hopcompat._compat import distributed, pytree
-from hopcompat._errors import ArgumentError, describe, fail, warn
+from hopcompat._errors import ArgumentError, HopCompatError, describe, fail, warn
 from hopcompat._operators import layer_call
 from hopcompat._operators.carry import Carry
+from hopcompat._operators.first_trips import FirstTrips
 from hopcompat._operators.layer_call import Apply, Layer
 from hopcompat._operators.matching import matcher
 from hopcompat._operators.routing import device_of, lower, lowers, operator
@@ -95,11 +96,20 @@ def _in_python(layers: list[Layer], apply: Apply, x: Tree, device: torch.device)
 
 def _in_loops(layers: list[Layer], apply: Apply, x: Tree, device: torch.device) -> Tree:
     loops: list[Applied] = []
-    while (start := sum(loop.layers for loop in loops)) < len(layers):
+    start = 0
+    while start < len(layers):
         carry = _carry(x, device)
-        final, applied = lower(_request(layers, start, apply, carry, device))
+        try:
+            final, applied = lower(_request(layers, start, apply, carry, device))
+        except HopCompatError as error:
+            if not FirstTrips().may_run(error):
+                raise
+            # A lazy module makes its parameters when it first runs.
+            x, start = _in_python(layers[start : start + 1], apply, x, device), start + 1
+            continue
         (x,) = applied.result or carry.pack(final)
         loops.append(applied)
+        start += applied.layers
     in_program = sum(loop.period for loop in loops)
     if in_program > max(2, min(_MOST_IN_PROGRAM, 0.75 * len(layers))):
         warn(

@@ -71,14 +71,14 @@ def _best_group(stack: Stack) -> _Group:
 
 
 def _period(singles: Trips, layers: Sequence[Layer], run: int) -> int | None:
-    """The least, beyond the `run` of alike layers, that makes a smaller program than a loop for each run would."""
-    builds = [*map(_build, layers)] if 2 * run < len(layers) else []
+    """The least, from the `run` of alike layers on, that makes a smaller program than a loop for each run would."""
+    builds = [*map(_build, layers)] if 2 * run <= len(layers) else []
 
     def alike(first: int, second: int) -> bool:
         a, b = singles[first].traced, singles[second].traced
         return builds[first] == builds[second] and a.listing.match(b.listing) is not None
 
-    for period in range(run + 1, len(layers) // 2 + 1):
+    for period in range(max(run, 2), len(layers) // 2 + 1):
         if builds[:period] == builds[period : 2 * period] and all(alike(i, i + period) for i in range(period)):
             runs = 1 + sum(not alike(i, i + 1) for i in range(period - 1))
             return period if period <= runs * (len(layers) // period) else None

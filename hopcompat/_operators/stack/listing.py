@@ -43,7 +43,7 @@ def numbers_of(node: Node) -> Numbers:
 class _Text:
     """Some calls of a trace, with a blank for each number and for each use of what a trip may have of its own."""
 
-    def __init__(self, captured: Captured, calls: Sequence[Node], results: Sequence[object]) -> None:
+    def __init__(self, captured: Captured, calls: Sequence[Node], results: Sequence[Any]) -> None:
         (trace,) = captured.traces
         self.calls = calls
         self.uses: list[Variable] = []
@@ -52,7 +52,7 @@ class _Text:
         self._labels: dict[Node, object] = {node: position for position, node in enumerate(calls)}
         self._labels.update({node: f"cotangent {i}" for i, node in enumerate(trace.cotangents.values())})
         lines = [_call(node, self._argument) for node in calls]
-        self.text = repr([lines, map_aggregate(tuple(results), self._argument)])  # type: ignore[arg-type]
+        self.text = repr([lines, map_aggregate(tuple(results), self._argument)])
 
     def _argument(self, argument: Any) -> Any:
         if isinstance(argument, Node):
