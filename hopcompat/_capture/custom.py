@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -125,7 +126,7 @@ class _Call:
                 found = found if isinstance(found, tuple) else (found,)
                 return Method(nodes, [self._result(found[i], gives.specs[i], given) for i in gives.differentiable])
         except Exception as error:  # As in a Python loop, only the derivative that needs the method raises this.
-            return error.with_traceback(None)
+            return copy.copy(error)  # Its traceback would keep this call's objects in the program.
 
     @contextlib.contextmanager
     def _apart(self) -> Iterator[None]:

@@ -79,6 +79,12 @@ def vmap_levels(tensor: Tensor) -> set[int]:
     return levels
 
 
+def is_refused_by_vmap(error: RuntimeError) -> bool:
+    """Whether it is what `vmap` raises for an `if` on lanes, or for a write of lanes to a tensor that has none."""
+    text = str(error)
+    return ("vmap" in text and "randomness" not in text) or "doesn't match the broadcast shape" in text
+
+
 @contextlib.contextmanager
 def vmap_fallback_off() -> Iterator[None]:
     """An operator without a batching rule then raises, and is not called once for each lane."""

@@ -28,6 +28,11 @@ def execute(program: Program, arguments: Arguments, runners: Sequence[Runner] = 
     """The final carries, and the functions' result: stacked for a scan. `runners` has one for each part, or none."""
     if program.label == "associative_scan":
         refuse_effects(program)
+    return write_back(program, arguments, *results_of(program, arguments, runners))
+
+
+def results_of(program: Program, arguments: Arguments, runners: Sequence[Runner] = ()) -> tuple[Values, list[Tensor]]:
+    """The new values, and what the functions return. Nothing is written."""
     new: Values = {}
     returned: list[Tensor] = []
     for part, runner in zip(program.parts, runners or [Traced(part) for part in program.parts]):
@@ -36,22 +41,24 @@ def execute(program: Program, arguments: Arguments, runners: Sequence[Runner] = 
         results = run(part, runner, operands, length)
         new.update({target: result for target, result in zip(part.outputs, results) if target is not None})
         returned = [result for target, result in zip(part.outputs, results) if target is None]
-    return write_back(program, arguments, new, returned)
+    return new, returned
+
+
+def changed_state(program: Program) -> str | None:
+    """Something that the program writes or assigns, in the words of an error."""
+    for given in program.inputs:
+        if given.role is Role.REBOUND or (given.is_written and given.role in (Role.CAPTURED, Role.LAYER)):
+            return f"`{given.name}`"
+    return "an attribute or a variable" if program.assigned else None
 
 
 def refuse_effects(program: Program) -> None:
     """An `associative_scan` calls its function in no fixed order, and no fixed number of times."""
-    for given in program.inputs:
-        if given.role is Role.REBOUND or (given.is_written and given.role is Role.CAPTURED):
-            fail(StateError, f"combine_fn changes `{given.name}`, and `associative_scan` has no order.\nUse `scan`.")
+    if (name := changed_state(program)) is not None:
+        fail(StateError, f"combine_fn changes {name}, and `associative_scan` has no order.\nUse `scan`.")
     is_seeded = any(given.role is Role.SEED for given in program.inputs)
     if is_seeded or any(part.record.once("draws", partial(_draws, part.record)) for part in program.parts):
         fail(StateError, "combine_fn draws random numbers.\nDraw them first and pass them in `xs`, or use `scan`.")
-    if program.assigned:
-        fail(
-            StateError,
-            "combine_fn assigns an attribute or a variable, and `associative_scan` has no order.\nUse `scan`.",
-        )
 
 
 def _draws(record: Record) -> bool:

@@ -8,8 +8,19 @@ import torch
 from torch import Tensor
 
 from hopcompat import _compat
+from hopcompat._capture.variables import Role
 from hopcompat._compat.transforms import vmap_levels
 from hopcompat._errors import StateError, fail
+from hopcompat._program.program import Arguments, Input, Program
+
+
+def check_state(program: Program, arguments: Arguments, new: dict[Input, Tensor]) -> None:
+    """Another attribute or variable may be given a tensor with lanes, as it may in Python."""
+    places = zip(arguments.places, program.assigned)
+    shared = tuple(place.name for place, (form, _) in places if place.is_buffer or form.kinds)
+    for target, value in new.items():
+        if target.role in (Role.CAPTURED, Role.LAYER) or (target.role is Role.REBOUND and target.name in shared):
+            check_lanes(target.name, arguments.tensors[target.sources[0]], value)
 
 
 def check_lanes(name: str, old: Tensor, new: Tensor) -> None:
