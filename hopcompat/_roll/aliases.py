@@ -51,7 +51,7 @@ def _unwritten_ties() -> list[tuple[str, Tensor]]:
 
 
 def note_side(notes: Notes, results: Mapping[object, Packed]) -> None:
-    """At the end of a side of an `if`, or of a nested trip: which results, and which tensors from outside, have two names."""
+    """As a side of an `if`, or a nested trip, ends: which results and which outside tensors have two names."""
     session, ties = active_session(), _unwritten_ties()
     held = [(key, tensor) for key, packed in results.items() for tensor in _tensors(packed)]
     held = [(key, tensor) for key, tensor in held if not str(key).startswith(FLAG)]

@@ -13,11 +13,14 @@ from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from hopcompat import _compat
 from hopcompat._assertions import ensure
 from hopcompat._capture.numbers import Number
-from hopcompat._operators.branches import cond
+from hopcompat._capture.session import current_session
+from hopcompat._capture.variables import Role
+from hopcompat._errors import CarryError, HopCompatError
+from hopcompat._operators.branches import cond, switch
 from hopcompat._roll import aliases, outcomes
 from hopcompat._roll.items import Run, as_run, mask_of
-from hopcompat._roll.packing import BARE_TENSOR, Packed, Type, widened, widest
-from hopcompat._roll.sites import FLAG, Notes, Site, sites
+from hopcompat._roll.packing import BARE_TENSOR, Differs, Opaque, Packed, Type, Unrollable, widened, widest
+from hopcompat._roll.sites import Notes, Site, sites
 from hopcompat._roll.variables import UNBOUND, Variables, shown
 
 Flag = bool | Tensor
@@ -58,7 +61,12 @@ def branch(number: int, flag: Flag, first: Side, second: Side) -> None:
         ensure(flag, f"The code at {site.line} ran `{site.raises[1]}`.")
         first()
     else:
-        choose(site, Variables(site, first, flag.device), flag, first, second)
+        try:
+            choose(site, Variables(site, first, flag.device), flag, first, second)
+        except (Differs, Opaque, CarryError):
+            if current_session() is None:
+                raise
+            first() if flag else second()  # The capture then traces the rest of the body once for each answer.
 
 
 class _Widened(Exception):
@@ -81,6 +89,28 @@ def choose(
             break
         except _Widened:
             continue
+    _take(variables, notes, results, is_padding)
+
+
+def run_captured(site: Site, variables: Variables, device: torch.device, trip: Side) -> bool:
+    """Run a trip as a branch with one side, if it asks for the truth of tensors, which export alone cannot trace."""
+
+    def asking() -> None:
+        trip()
+        session = aliases.active_session()
+        if not session.inner and not any(variable.role is Role.CHECK for variable in session.stand_ins):
+            raise Unrollable
+
+    side = functools.partial(_traced_side, site, variables, device, notes := Notes(), asking)
+    try:
+        results = switch(torch.zeros((), dtype=torch.int64, device=device), [side])
+    except (Unrollable, HopCompatError):
+        return False
+    _take(variables, notes, results, is_padding=False)
+    return True
+
+
+def _take(variables: Variables, notes: Notes, results: dict[Any, Packed], is_padding: bool) -> None:
     aliases.tie(notes, results)
     variables.assign(results)
     for growing in variables.lists:

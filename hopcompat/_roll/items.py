@@ -287,7 +287,7 @@ def backwards(value: Any) -> Any:
 
 
 def stacked(items: Items, dim: int = 0) -> Tensor | None:
-    """`torch.stack(items, dim)` in one copy at most. Like the next two, None where torch itself must decide, or raise."""
+    """`torch.stack(items, dim)` in one copy at most. Like the next two, None where torch must decide."""
     pieces = _pieces(items)
     if not pieces or not -pieces[0].dim() <= dim < pieces[0].dim() or not _are_alike(pieces):
         return None

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
+import sys
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -74,11 +76,15 @@ def unconverted(number: int, value: Any) -> Any:
     site, sequence = sites[number], sequences.counted(value)
     if site.kind == "while" and isinstance(value, Tensor) and lowers(value.device):
         outcomes.stays_python(site, site.obstacle, ends_on_tensor=True)
-    elif site.kind != "while" and sequence is not None and lowers(device_of(sequences.tensors_of(sequence), [])):
+    elif site.kind != "while" and sequence is not None and lowers(_device_of(sys._getframe(1).f_locals.values())):
         outcomes.stays_python(site, site.obstacle, sequence.ends_on_tensor)
     else:
         outcomes.note(site, None, site.obstacle)
     return plain(value)
+
+
+def _device_of(values: Iterable[object], *functions: Body) -> torch.device:
+    return device_of([value for value in values if isinstance(value, Tensor)], functions)
 
 
 class _Loop:
@@ -86,6 +92,7 @@ class _Loop:
         self._site, self._body, self._sequence, self._finders = site, body, sequence, finders
         self._variables, self._device = Variables(site, body, _CPU), _CPU
         self._done = 0
+        self._is_finishing = False  # An operator has run, so that a failure must not lead to another attempt.
 
     @property
     def _going(self) -> branches.Flag:
@@ -98,10 +105,10 @@ class _Loop:
 
     def run(self) -> None:
         values = self._variables.every()
-        tensors = [value for value in values.values() if isinstance(value, Tensor)]
-        self._device = device_of([*sequences.tensors_of(self._sequence), *tensors], [self._body])
+        self._device = _device_of([*sequences.tensors_of(self._sequence), *values.values()], self._body)
         self._variables = Variables(self._site, self._body, self._device)
         if not lowers(self._device):
+            outcomes.note(self._site, None, "Its tensors are on a device that runs Python loops.")
             self.in_python(self._sequence)
             return
         programs = _context.switches.programs
@@ -114,8 +121,10 @@ class _Loop:
             try:
                 return self._roll(plan)
             except Exception as error:
-                if isinstance(error, (SetupError, Warning)) or type(error).__module__ == checkpoint.__name__:
-                    raise  # `checkpoint` ends a recomputation with an exception.
+                # `checkpoint` ends a recomputation with an exception.
+                is_no_failure = isinstance(error, Warning) or type(error).__module__ == checkpoint.__name__
+                if is_no_failure or self._is_finishing or isinstance(error, SetupError):
+                    raise
                 plan = self._amended(plan, error)
             if plan.cause is None:
                 plans[key] = plan
@@ -182,8 +191,13 @@ class _Loop:
         elif isinstance(count, torch.SymInt) and not (self._done == 0 and count.node.expr.is_Symbol):
             self._require(as_tensor(count, _CPU) > self._done)
         item = self._sequence.at(self._done)
+        if _compat.is_exporting() and current_session() is None and not branches.is_traced(flag):
+            trip = functools.partial(self._body, item, None)
+            if branches.run_captured(self._site, self._variables, self._device, trip):
+                return
         try:
-            self._step(flag, item)
+            with _right_batch_norm(self._device):
+                self._step(flag, item)
         except Differs:
             if not branches.is_traced(flag):
                 raise
@@ -296,7 +310,7 @@ class _Loop:
 
     def _finish(self, trip: Trip, final: State, is_last: bool = True) -> None:
         """A number that nothing reads is not fetched from the device."""
-        site = self._site
+        site, self._is_finishing = self._site, True
         if trip.notes is not None:
             aliases.tie(trip.notes, final)
         wanted = site.read_after | {site.going}
@@ -333,6 +347,7 @@ class _Loop:
             length = count - self._done if is_last else length
             self._as_scan(plan, length, is_last)
             self._done, length = self._done + length, 2 * length
+            self._is_finishing = False
 
     def _as_scan(self, plan: Plan, length: Count, is_last: bool) -> None:
         site, device = self._site, self._device
@@ -362,6 +377,15 @@ class _Loop:
                     slices.write(targets[growing.name], run)
                 else:
                     self._variables.extend(growing, [run], final)
+
+
+def _right_batch_norm(device: torch.device) -> contextlib.AbstractContextManager[object]:
+    """torch_xla's own writes the biased variance."""
+    if device.type != "xla" or _compat.is_tracing():
+        return contextlib.nullcontext()
+    from hopcompat._backends.xla_rewrites import RightBatchNorm
+
+    return RightBatchNorm()
 
 
 def _padding(length: Count) -> int:

@@ -1,4 +1,4 @@
-"""Rewrites a function, so that its loops, their `if`s and its calls go through `runtime.py`.
+"""Rewrites a function, so that its loops, its `if`s and its calls go through `runtime.py`.
 
     for t in range(n):                 def trip(item, rows):
         h = cell(x[:, t], h)     ->        nonlocal t, h
@@ -20,11 +20,19 @@ from hopcompat._roll.convert import calls, comprehensions, iterables, lists, sou
 def convert(code: CodeType, namespace: dict[str, object], with_loops: bool) -> CodeType:
     """The result has `sites.RUNTIME` among its free variables. Raises `source.NoSource`."""
     function, class_name = source.definition(code, namespace)
+    _mangle(function, class_name)
     calls.name_super(function, has_class="__class__" in code.co_freevars)
     if with_loops:
         _convert_loops(function, code.co_filename)
     calls.reach(function)
     return source.compiled(function, class_name, code)
+
+
+def _mangle(function: ast.FunctionDef, class_name: str | None) -> None:
+    """The runtime finds a variable by the name that the compiler gives it."""
+    for node in ast.walk(function) if (prefix := (class_name or "").lstrip("_")) else ():
+        if isinstance(node, ast.Name) and node.id.startswith("__") and not node.id.endswith("__"):
+            node.id = f"_{prefix}{node.id}"
 
 
 def _convert_loops(function: ast.FunctionDef, filename: str) -> None:
@@ -35,7 +43,7 @@ def _convert_loops(function: ast.FunctionDef, filename: str) -> None:
     iterables.defer_variables(function)
     list_names = lists.stand_in(function)
     iterables.defer(function)
-    if any(isinstance(node, syntax.LOOPS) for node in syntax.own_nodes(function.body)):
+    if any(isinstance(node, (*syntax.LOOPS, ast.If, ast.IfExp)) for node in syntax.own_nodes(function.body)):
         statements.convert(function, filename, list_names)
     for other in inner:
         _convert_loops(other, filename)

@@ -31,11 +31,23 @@ def lower(function: ast.FunctionDef) -> Lowered:
     for node in syntax.own_nodes(function.body):
         if isinstance(node, syntax.LOOPS):
             lowered.loops[node] = LoopShape(obstacle=_obstacle(node.body))
-    _Lowering(function, lowered).run()
+    syntax.rewrite_blocks(function.body, _as_if_statement)
+    lowering = _Lowering(function, lowered)
+    lowering.run()
+    syntax.rewrite_blocks(function.body, lowering.on_flag)
     return lowered
 
 
-def _leaves(block: list[ast.stmt]) -> bool:
+def _as_if_statement(node: ast.stmt) -> list[ast.stmt]:
+    """For `x = a if c else b`."""
+    if not isinstance(node, ast.Assign) or not isinstance(node.value, ast.IfExp):
+        return [node]
+    values = node.value.body, node.value.orelse
+    sides = [_as_if_statement(syntax.placed(ast.Assign(copy.deepcopy(node.targets), value), value)) for value in values]
+    return [syntax.placed(ast.If(node.value.test, sides[0], sides[1]), node)]
+
+
+def leaves(block: list[ast.stmt]) -> bool:
     return bool(outline.jumps_in(block)) or _returns(block)
 
 
@@ -49,7 +61,7 @@ def _obstacle(block: list[ast.stmt]) -> str:
             return (
                 f"It has a `try` at line {node.lineno}, and a graph cannot catch an error. Move that out of the loop."
             )
-        if isinstance(node, (*_TRIES, ast.Match)) and _leaves([node]):
+        if isinstance(node, (*_TRIES, ast.Match)) and leaves([node]):
             return f"It has a `break`, `continue` or `return` in a `try` or `match` at line {node.lineno}. Use an `if`."
     return ""
 
@@ -95,9 +107,7 @@ class _Lowering:
         return [node]
 
     def _body(self, body: list[ast.stmt], like: ast.stmt) -> tuple[list[ast.stmt], str | None]:
-        body, broke = outline.without_jumps(self._block(body, in_loop=True), like)
-        syntax.rewrite_blocks(body, self._on_flag)
-        return body, broke
+        return outline.without_jumps(self._block(body, in_loop=True), like)
 
     def _loop(self, node: ast.For | ast.While, in_loop: bool) -> list[ast.stmt]:
         shape, returns = self._lowered.loops[node], _returns(node.body)
@@ -141,8 +151,8 @@ class _Lowering:
         self._lowered.ifs.add(node)
         return node
 
-    def _on_flag(self, node: ast.stmt) -> list[ast.stmt]:
-        if not isinstance(node, ast.If) or node in self._lowered.ifs:
+    def on_flag(self, node: ast.stmt) -> list[ast.stmt]:
+        if not isinstance(node, ast.If) or node in self._lowered.ifs or leaves([node]):
             return [node]
         flag = syntax.fresh(FLAG)
         return [*self._decide(node.test, flag), self._if(flag, node.body, node.orelse, node)]

@@ -46,7 +46,7 @@ class _Converter:
         nodes = list(syntax.own_nodes(function.body))
         late = (*syntax.SCOPES, ast.GeneratorExp)
         self._closures = [node for node in nodes if isinstance(node, late) and not comprehensions.is_hoisted(node)]
-        ifs = [node for node in nodes if node in self._lowered.ifs and not _leaves(node)]
+        ifs = [node for node in nodes if node in self._lowered.ifs and not jumps.leaves([node])]
         self._sites = {node: self._site(node) for node in (*self._lowered.loops, *ifs)}
 
     def _with_rows(self, node: ast.stmt) -> list[ast.stmt]:
@@ -124,11 +124,6 @@ class _Converter:
         declarations: list[ast.stmt] = [ast.Nonlocal(sorted(shared))] if shared else []
         declarations += [ast.Global(sorted(self.globals))] if self.globals else []
         return syntax.function(syntax.fresh(stem), parameters, [*declarations, *body], like)
-
-
-def _leaves(node: ast.stmt) -> bool:
-    """Whether it jumps in a loop that was not converted, or returns."""
-    return bool(outline.jumps_in([node])) or any(isinstance(inner, ast.Return) for inner in syntax.own_nodes([node]))
 
 
 def _raised(block: list[ast.stmt]) -> str | None:
