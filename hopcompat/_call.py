@@ -46,7 +46,6 @@ class Call:
     xs_names: Sequence[str] = ()
     rebound: int = 0  # how many of the last carries are not the user's own, but assignments
     unroll: int = 1
-    template: int = 0  # the trip whose `layers` the function names
     first_trip: Function | None = None  # what to trace in the loop's place if its first trip changes a type
     met: tuple[Hashable, ...] = ()  # the states from which earlier trips changed one
     line: str | None = None  # where the user wrote it, if that is not on the stack

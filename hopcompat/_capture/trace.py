@@ -178,7 +178,7 @@ def _declare(call: Call, scope: Scope) -> tuple[list[Variable], list[Variable]]:
             )
         )
     for column in call.layers:
-        variable = scope.captured(column[call.template])
+        variable = scope.captured(column[0])
         variable.role, variable.source = Role.LAYER, list(column)
         variable.requires_grad = any(map(_compat.requires_grad, column))
         variable.is_offset = any(estimates([scope.example(tensor).storage_offset()]) != [0] for tensor in column)

@@ -54,7 +54,7 @@ def lower(call: Call) -> tuple[Tensors, Any]:
         effects.post(mailbox, (layout, places))
         names = [*call.carry_names, *[places[0].name] * len(held)] if places else list(call.carry_names)
         layers = [list(column) for column in call.layers]
-        options = (call.checkpoints, names, list(call.xs_names), len(held), call.unroll, call.template)
+        options = (call.checkpoints, names, list(call.xs_names), len(held), call.unroll)
         return finish(tokens, ys, after, call.kind, call.label, carry, list(call.xs), layers, call.index, *options)
 
     values = list(dynamo_bypassing_wrapper(_lower_graph, inner))[1:]

@@ -59,7 +59,6 @@ class Program:
     inputs: tuple[Input, ...]
     carries: tuple[Input, ...]  # the user's own, and then what the `places` hold
     index: int | None  # the position of a branch's index among the arguments' tensors
-    rows: int | None  # that of a tensor whose length is a scan's
     result: Layout
     assigned: tuple[Assigned, ...] = ()  # for each of the arguments' places
     finish: Callable[[Tree, Sequence[object]], Tree] | None = None  # from the call's `Ending`

@@ -124,7 +124,6 @@ class _Cutter:
             inputs=tuple(self._inputs.values()),
             carries=carries,
             index=None if call.index is None else self._position(call.index),
-            rows=self._position(call.xs[0]) if call.xs else None,
             result=split(traces[0].result)[1],
         )
 
