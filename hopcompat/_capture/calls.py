@@ -49,6 +49,7 @@ class Calls(TorchFunctionMode):
             F.embedding_bag: partial(sparse.look_up, session, F.embedding_bag),
             attention.fused: attention.attention,
             torch.lstm: partial(_lstm, session),
+            **{solve: partial(_solve, solve) for solve in (torch.linalg.solve, torch.linalg.solve_ex)},
             torch.lstm_cell: cells.lstm_cell,
             torch.gru_cell: cells.gru_cell,
         }
@@ -141,6 +142,11 @@ class Calls(TorchFunctionMode):
             fresh = tensor.clone()
         fresh.data.copy_(value.detach())
         self._session.stand_ins[variable].tensor = fresh
+
+
+def _solve(solve: Callable[..., Any], A: Tensor, *args: Any, **kwargs: Any) -> Any:
+    """On 2.9 torch factors the transpose of a contiguous matrix, and its backward counts on that. No back end does."""
+    return solve(A.mT.contiguous().mT if A.dim() > 1 else A, *args, **kwargs)
 
 
 def _lstm(session: Session, input: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, ...]:
