@@ -83,9 +83,9 @@ class _Site:
 
 
 class Programs:
-    def __init__(self, compiler: Compiler, dynamic: bool | None) -> None:
+    def __init__(self, compiler: Compiler, dynamic: bool | None, warns: bool = True) -> None:
         """`dynamic` is `torch.compile`'s: whether sizes are open from the start, never, or once they have varied."""
-        self._compiler, self._dynamic = compiler, dynamic
+        self._compiler, self._dynamic, self._warns = compiler, dynamic, warns
         self._sites: dict[object, _Site] = {}
         self.calls = 0  # of the compiled function
 
@@ -124,7 +124,7 @@ class Programs:
             with lock:
                 if len(self._sites) >= MOST_LOOPS:
                     del self._sites[next(iter(self._sites))]
-                site = self._sites.setdefault(key, _Site())
+                site = self._sites.setdefault(key, _Site(has_warned=not self._warns))
         return site
 
     def _prepare(self, site: _Site, request: Request) -> tuple[tuple[_Entry, Match], bool]:

@@ -58,7 +58,7 @@ def _write_back(
             ensure(value, *target.literal)
     is_transformed = _compat.is_transformed()
     if is_transformed:
-        _check_lanes(arguments, new)
+        transform_state.check_state(program, arguments, new)
     pending: dict[bool, tuple[list[Tensor], list[Tensor]]] = {False: ([], []), True: ([], [])}
     for target, value in new.items():
         if target.role is Role.SEED:
@@ -112,13 +112,6 @@ def _assign(slot: Slot, form: Form, tensors: Iterator[Tensor]) -> None:
             stacklevel=2,
         )
     slot.set(value)
-
-
-def _check_lanes(arguments: Arguments, new: dict[Input, Tensor]) -> None:
-    buffers = {place.name for place in arguments.places if place.is_buffer}
-    for target, value in new.items():
-        if target.role in (Role.CAPTURED, Role.LAYER) or (target.role is Role.REBOUND and target.name in buffers):
-            transform_state.check_lanes(target.name, arguments.tensors[target.sources[0]], value)
 
 
 def _tracked(tensors: list[Tensor]) -> bool:
