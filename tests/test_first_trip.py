@@ -408,6 +408,15 @@ def test_a_number_does_what_python_s_does(kind):
     assert_same(counting(function, xs), tuple(map(torch.stack, zip(*rows))) if kind == "dtypes" else torch.stack(rows))
 
 
+def test_a_flag_that_goes_on_changing_cannot_be_tested_with_is():
+    def flip(m, x):
+        m.even = not m.even
+        return x if m.even is True else -x
+
+    with hc.lowered(), pytest.raises(hc.StateError, match="Test its truth"):
+        hc.map(Step(flip, even=True).to(DEVICE), torch.randn(4, 4, 3).to(DEVICE))
+
+
 def test_a_memo_by_type_is_no_side_effect_but_a_count_by_type_is():
     memo, seen, counts, x = {}, set(), {}, torch.zeros(()).to(DEVICE)
 

@@ -119,13 +119,26 @@ def inside_torch(m, h, x):
     return h + F.gaussian_nll_loss(h, x, x.exp()) + torch.distributions.Normal(h, x.exp()).log_prob(x).tanh()
 
 
+def identity(m, h, x):
+    is_low = False
+    if x[0, 0] < 0:
+        is_low = True
+    return h + x if is_low is True else h * x
+
+
+def search(m, h, x):
+    found = x >= x.median()
+    row, column = found.nonzero()[1]
+    return h * x[row, column] + x[found.nonzero(as_tuple=True)[0][-1]] + torch.nonzero(x[0] == x[0].max())[0, 0]
+
+
 def in_a_nested_loop(m, h, x):
     return m.ops.scan(lambda h, row: (h * row if row[0] > 0 else h + row, None), h, x)[0]
 
 
 BODIES = [
     *(sides, boolean, guarded, infinite_side, numbers, number_or_tensor, number_as_a_size, objects, exits),
-    *(alias_written, alias_read, helper_inside, caught, assigned, inside_torch, in_a_nested_loop),
+    *(alias_written, alias_read, helper_inside, caught, assigned, inside_torch, in_a_nested_loop, identity, search),
 ]
 
 

@@ -61,7 +61,7 @@ def capture_with_assignments(
         extended = places.extended()
         closure = Closure(call.functions if names is None else ())
         scope = Scope(closure.names if names is None else names, example)
-        places.known = closure.names
+        places.closure = closure
         try:
             with tracing():
                 outcome = _capture(extended, scope, closure)
@@ -98,7 +98,7 @@ class _Places:
         self._device = counter_device([*call.carry, *call.xs, *([] if call.index is None else [call.index])])
         self._memos: list[Slot] = []
         self._fillers: dict[Slot, Tree] = {}
-        self.known: dict[int, str] = {}  # the objects that were there before the trace
+        self.closure = Closure(())  # of the latest trace
         self.carried: dict[Slot, Form] = {}
         self.produced: list[Slot] = []
         self.results: list[Assigned] = []  # for each of `produced`, from the latest trace
@@ -176,7 +176,7 @@ class _Places:
 
     def _is_shared(self, value: object) -> bool:
         """A copy of a container that was there before would not follow later changes to it."""
-        return id(value) in self.known and not isinstance(value, tuple)
+        return id(value) in self.closure.names and not isinstance(value, tuple)
 
     def _must_stay_itself(self, tensor: Tensor) -> bool:
         """A result is a copy. That will not do for a new parameter, nor for a view of a tensor that lives on."""
@@ -245,6 +245,14 @@ class _Places:
             return None
         if bool in form.kinds and self._may_settle(change.slot):
             return None
+        if form.kinds and side_effects.is_told_from_stand_in(change.slot, self.closure):
+            if self._may_settle(change.slot) or not call.repeats:
+                return None
+            fail(
+                StateError,
+                f"The body changes the Python number `{change.name}`, and tests it with `is` or `type`.\n"
+                "Test its truth, compare it with `==`, or use `isinstance`.",
+            )
         if not _compat.is_tracing() and any(isinstance(leaf, torch.SymInt) for leaf in _trees.leaves(change.before)):
             raise TypeError("A number that changes in the loop is no size.")
         return form

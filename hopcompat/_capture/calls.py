@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from hopcompat import _compat
-from hopcompat._capture import attention, cells, sparse
+from hopcompat._capture import attention, cells, searches, sparse
 from hopcompat._capture.escapes import Escapes
 from hopcompat._capture.session import Session
 from hopcompat._capture.variables import Role, Variable
@@ -40,6 +40,8 @@ class Calls(TorchFunctionMode):
             Tensor.register_post_accumulate_grad_hook: self._register_hook,
             Tensor.retain_grad: self._register_hook,
             Tensor.storage_offset: self._storage_offset,
+            Tensor.nonzero: partial(searches.nonzero, session),
+            torch.nonzero: partial(searches.nonzero, session),
             Tensor.numpy: self._leave_torch,
             Tensor.__array__: self._leave_torch,
             _PROPERTIES.grad.__get__: self._get_grad,

@@ -12,7 +12,8 @@ import functools
 import gc
 import sys
 import threading
-from collections.abc import Callable, Iterator
+import weakref
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field
 from types import CodeType, FrameType, FunctionType
 from typing import NamedTuple, NoReturn
@@ -30,6 +31,7 @@ Runner = Callable[[Callable[[], object], Span], object]
 
 _MACHINERY = ("hopcompat.", "torch._", "torch.overrides", "torch.nn.modules.module", "torch.utils.", "contextlib")
 _thread = threading.local()
+_found_in: weakref.WeakKeyDictionary[Source, weakref.WeakSet[FunctionType]] = weakref.WeakKeyDictionary()
 
 
 class Asked(BaseException):
@@ -91,7 +93,9 @@ class Regions:
         self._wrapped = _found_at(user_line())
         self._failed: set[Span] = set()
         self._originals: dict[FunctionType, CodeType] = {}
-        self._trusted: list[CodeType] = []  # the rewritten ones
+        self._trusted: set[CodeType] = set()  # the rewritten ones
+        self._searched: set[Source] = set()
+        self._known: dict[tuple[CodeType, int], tuple[Source, ast.FunctionDef] | None] = {}
         self.doubts: list[Span] = []  # those that left a variable unset, or made a Python number a traced one
 
     def place(self, path: Path) -> None:
@@ -102,8 +106,10 @@ class Regions:
                 raise NeedsRoot
             return
         # If it is wrapped and yet not running, the function that was called is out of our reach.
-        if span in self._wrapped:
+        if span in self._wrapped and span.source in self._searched:
             self.give_up(span)
+        if span in self._wrapped:
+            _found_in.pop(span.source, None)
         self._wrapped.add(span)
         raise Restart
 
@@ -127,19 +133,27 @@ class Regions:
                     yield span
 
     def _function(self, frame: FrameType) -> tuple[Source, ast.FunctionDef] | None:
-        code = frame.f_code
-        if code.co_name.startswith("<") or str(frame.f_globals.get("__name__")).startswith(_MACHINERY):
+        if frame.f_code.co_name.startswith("<") or str(frame.f_globals.get("__name__")).startswith(_MACHINERY):
             return None
+        if (key := (frame.f_code, frame.f_lineno)) not in self._known:
+            self._known[key] = self._looked_up(frame)
+        return self._known[key]
+
+    def _looked_up(self, frame: FrameType) -> tuple[Source, ast.FunctionDef] | None:
+        code = frame.f_code
         source = spans.source_of(frame)
         function = None if source is None else source.function_at(frame.f_lineno)
         if source is None or function is None or code.co_name not in (function.name, spans.NAME):
             return None
         return (source, function) if code in self._trusted or source.made(code) else None
 
-    @functools.cached_property
-    def _functions(self) -> list[FunctionType]:
-        """A frame does not tell its function."""
-        return [value for value in gc.get_objects() if type(value) is FunctionType]
+    def _functions(self, source: Source, in_use: Collection[Span]) -> list[FunctionType]:
+        """A frame does not tell its function, so the heap is searched. Only a local function is new in each call."""
+        if source not in self._searched and (source not in _found_in or any(map(source.is_local, in_use))):
+            self._searched.add(source)
+            functions = (value for value in gc.get_objects() if type(value) is FunctionType)
+            _found_in[source] = weakref.WeakSet(f for f in functions if f.__code__.co_filename == source.filename)
+        return list(_found_in[source])
 
     def rewrite(self) -> None:
         """Give each function that holds a region its new code. Outside a trace, that does what the old code did."""
@@ -149,11 +163,11 @@ class Regions:
         for source in {span.source for span in in_use}:
             runners = {span: functools.partial(self._runner, span=span) for span in in_use if span.source is source}
             rewritten = functools.cache(functools.partial(source.rewritten, runners=runners))
-            for function in self._functions:
+            for function in self._functions(source, runners):
                 code = function.__code__
                 if source.holds(code, runners):
                     self._originals[function], function.__code__ = code, rewritten(code)
-                    self._trusted += spans.codes_in(function.__code__)
+                    self._trusted.update(spans.codes_in(function.__code__))
 
     def restore(self) -> None:
         while self._originals:

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import dis
+import types
 import weakref
 from collections.abc import Hashable
 
 from torch import Tensor
 
 from hopcompat import _compat, _trees
-from hopcompat._capture.closure import MISSING, Change
+from hopcompat._capture.closure import MISSING, Change, Closure, Slot
 from hopcompat._capture.numbers import kind_of
+from hopcompat._capture.spans import codes_in
 from hopcompat._errors import GROWS, describe
 from hopcompat._results import same_type, sketch
 
@@ -111,3 +114,18 @@ def _shown(value: object) -> str:
     if type(value) in (bool, int, float, str):
         return repr(value)
     return sketch(value) if _has_tensors(value) else describe(value)
+
+
+def is_told_from_stand_in(slot: Slot, closure: Closure) -> bool:
+    """Whether the user's code says `name is True` or `type(name)`, which would not take a traced number for one."""
+    name = slot.key if isinstance(slot.key, str) and slot.key != "cell_contents" else slot.name
+    functions = [value for value in closure.objects if isinstance(value, types.FunctionType)]
+    codes = [code for function in functions for code in codes_in(function.__code__)]
+    for code in (code for code in codes if name in (*code.co_names, *code.co_freevars, *code.co_consts)):
+        steps = [step for step in dis.get_instructions(code) if step.opname != "PUSH_NULL"]
+        for position in (i for i, step in enumerate(steps) if step.argval == name and step.opname.startswith("LOAD")):
+            before, after = steps[max(position - 2, 0) : position], steps[position + 1 : position + 3]
+            is_identity = [step.opname for step in after] == ["LOAD_CONST", "IS_OP"] and type(after[0].argval) is bool
+            if is_identity or ("CALL" in after[0].opname and "type" in [step.argval for step in before]):
+                return True
+    return False

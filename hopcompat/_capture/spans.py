@@ -41,6 +41,10 @@ class Source:
         around = [node for node in self._functions if node.body[0].lineno <= line <= _end(node)[0]]
         return max(around, key=_start, default=None)
 
+    def is_local(self, span: Span) -> bool:
+        """Whether its function is defined inside another."""
+        return sum(_start(node) <= span.start and span.end <= _end(node) for node in self._functions) > 1
+
     @functools.cached_property
     def _functions(self) -> list[ast.FunctionDef]:
         return [node for node in ast.walk(self.tree) if isinstance(node, ast.FunctionDef)]
@@ -84,9 +88,10 @@ def _parsed(filename: str, text: str) -> Source | None:
 
 
 @functools.lru_cache(maxsize=64)
-def _compiled(source: Source, statements: tuple[ast.stmt, ...], flags: int) -> list[CodeType]:
+def _compiled(source: Source, statements: tuple[ast.stmt, ...], flags: int) -> frozenset[CodeType]:
     flags |= ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
-    return list(codes_in(compile(ast.Module(list(statements), []), source.filename, "exec", flags, dont_inherit=True)))
+    module = ast.Module(list(statements), [])
+    return frozenset(codes_in(compile(module, source.filename, "exec", flags, dont_inherit=True)))
 
 
 def _future_flags(code: CodeType) -> int:
@@ -118,19 +123,31 @@ def _with_constants(code: CodeType, constants: dict[bytes, Callable[..., object]
 # Finding spans
 
 
+@functools.lru_cache(maxsize=1024)
 def around(source: Source, function: ast.FunctionDef, line: int) -> list[Span]:
     """From the inside out: the statement, the statement with the rest of its block, and the same for each around it."""
     spans: list[Span] = []
     can_dispose = not any(getattr(node, "handlers", None) for node in _own_nodes(function.body))
     shared = _declared(function, ast.Global) | _declared(function, ast.Nonlocal)
     levels = list(_levels(function, line))
+    joins_early = not any(map(_tells_stand_ins, ast.walk(function)))
+    levels = levels if joins_early else levels[-1:]
     for depth, (owner, block, first, last) in enumerate(levels):
         loop = next((_start(o) for o, *_ in levels[depth:] if isinstance(o, (ast.For, ast.While))), None)
         for run in block[first : last + 1], block[first:]:
-            if _can_leave(run, owner, block) and not _is_elif(owner, block):
+            if _can_leave(run, owner, block) and not _is_elif(owner, block) and (joins_early or run[-1] is block[-1]):
                 disposable = _assigned(run) - shared if can_dispose else frozenset()
                 spans.append(Span(source, _start(run[0]), _end(run[-1]), loop, disposable))
     return list(dict.fromkeys(spans))
+
+
+def _tells_stand_ins(node: ast.AST) -> bool:
+    """`x is True` and `type(x)` would not take a traced number for a Python one."""
+    if isinstance(node, ast.Compare) and isinstance(node.ops[0], (ast.Is, ast.IsNot, ast.Eq, ast.NotEq, ast.In)):
+        is_typed = isinstance(node.left, ast.Call) and getattr(node.left.func, "id", None) == "type"
+        is_identity = isinstance(node.ops[0], (ast.Is, ast.IsNot))
+        return is_typed or (is_identity and isinstance(getattr(node.comparators[0], "value", None), bool))
+    return False
 
 
 def is_in_try(function: ast.FunctionDef, line: int) -> bool:

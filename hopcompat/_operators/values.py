@@ -12,9 +12,8 @@ from torch import Tensor
 
 from hopcompat import _trees
 from hopcompat._compat import pytree
-from hopcompat._errors import ArgumentError, CarryError, describe, fail
-from hopcompat._results import same_type, sketch
-from hopcompat._trees import leaf_names, leaves_like
+from hopcompat._errors import ArgumentError, describe, fail
+from hopcompat._trees import leaf_names
 
 _NUMBERS = (bool, int, float, complex, torch.SymBool, torch.SymInt, torch.SymFloat)
 
@@ -113,73 +112,3 @@ def like(old: object, new: Any) -> Any:
     fits = old.is_complex() or (not isinstance(new, complex) and old.is_floating_point())
     fits = fits or number_dtype(new) == torch.bool or (number_dtype(new) == torch.int64 and old.dtype != torch.bool)
     return scalar(new, old.device, old.dtype if fits else None)
-
-
-class Carry:
-    """A tuple of pytrees that goes round a loop. `roots` gives, when asked, the user's name for each."""
-
-    def __init__(self, parts: Sequence[Any], device: torch.device, body: str, roots: Callable[[], list[str]]) -> None:
-        self._device, self._body, self._roots = device, body, roots
-        self.initial = tuple(parts)
-        self._leaves = list(self.initial)
-        self._structure: Any = None  # not needed for bare tensors, unless the body returns something else
-        if not all([isinstance(part, Tensor) for part in self.initial]):
-            self._leaves, self._structure = pytree.tree_flatten(self.initial)
-        if not all([leaf is None or isinstance(leaf, Tensor) for leaf in self._leaves]):
-            self.initial = tuple([tensors_only(part, device, name) for part, name in zip(parts, roots())])
-            self._leaves = pytree.tree_leaves(self.initial)
-        self.flat = all([isinstance(part, Tensor) for part in self.initial])
-        self.tensors = [leaf for leaf in self._leaves if leaf is not None]
-
-    @property
-    def given(self) -> tuple[object, ...]:
-        """All that a trace depends on."""
-        return None if self.flat else self._structure, tuple(self._leaves)
-
-    def names(self) -> list[str]:
-        if torch.compiler.is_dynamo_compiling():
-            return [f"carry {position}" for position in range(len(self.tensors))]
-        return [name for name, leaf in zip(self._leaf_names(), self._leaves) if leaf is not None]
-
-    def pack(self, tensors: Sequence[Tensor]) -> tuple[Any, ...]:
-        if self.flat:
-            return tuple(tensors)
-        rest = iter(tensors)
-        return pytree.tree_unflatten([None if leaf is None else next(rest) for leaf in self._leaves], self._structure)
-
-    def conformed(self, parts: tuple[Any, ...]) -> tuple[Any, ...]:
-        """`parts`, as the next trip gets them in plain eager mode."""
-        return self.pack(self.unpack(parts))
-
-    def unpack(self, parts: tuple[Any, ...]) -> list[Tensor]:
-        leaves = leaves_like(pytree.tree_structure(self.initial) if self._structure is None else self._structure, parts)
-        if leaves is None:
-            one = len(self.initial) == 1 == len(parts)
-            before, after = (sketch(tree[0] if one else tree) for tree in (self.initial, parts))
-            fail(
-                CarryError,
-                f"{self._body} changed the structure of the carry `{', '.join(self._roots())}`.\n"
-                f"  before: {before}\n  after:  {after}\nReturn the same containers, with the same keys and lengths.",
-            )
-        leaves = [like(old, new) for old, new in zip(self._leaves, leaves)]
-        if not all([same_type(old, new) for old, new in zip(self._leaves, leaves)]):
-            triples = zip(self._leaf_names(), self._leaves, leaves)
-            fail(CarryError, "\n".join([self._changed(*triple) for triple in triples if not same_type(*triple[1:])]))
-        return [leaf for leaf in leaves if leaf is not None]
-
-    def _leaf_names(self) -> list[str]:
-        return [name for part, root in zip(self.initial, self._roots()) for name in leaf_names(part, root)]
-
-    def _changed(self, name: str, old: Any, new: Any) -> str:
-        if not isinstance(old, Tensor) or not isinstance(new, Tensor):
-            fix = "Start it as a tensor, and return a tensor of the same type."
-        elif old.shape != new.shape:
-            fix = "Start it at its full size, and write into it: `out[i] = value`."
-        elif old.dtype != new.dtype:
-            fix = f"Cast it back in the body, `{name}.to({old.dtype})`, or start it as {new.dtype}."
-        else:
-            fix = f"Move it back in the body, `{name}.to('{old.device}')`, or start it on {new.device}."
-        return (
-            f"{self._body} changed the carry `{name}`.\n  before: {describe(old)}\n  after:  {describe(new)}\n"
-            f"A carry keeps its shape, dtype and device. {fix}"
-        )

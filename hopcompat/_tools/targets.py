@@ -14,13 +14,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from hopcompat import _compat, _context, _requirements
+from hopcompat import _compat, _context, _requirements, _trees
 from hopcompat._capture.closure import Closure
-from hopcompat._compat import pytree
 from hopcompat._compile import compile
 from hopcompat._errors import ArgumentError, fail
 from hopcompat._interop.export import export
-from hopcompat._results import leaf_names
+from hopcompat._trees import leaf_names
 
 TARGETS = ("lowered", "compile", "export", "cuda", "xla", "hopcompat.compile")
 REFERENCE = "eager"
@@ -48,8 +47,8 @@ def run(module: nn.Module, args: Any, kwargs: Any, target: str, grad: bool) -> O
         _requirements.torch_xla()
     device = target if target in ("cuda", "xla") else "cpu"
     model = _copy(module).to(device)
-    args, kwargs = pytree.tree_map_only(
-        Tensor, lambda t: t.detach().to(device, copy=True).requires_grad_(t.requires_grad), (tuple(args), kwargs)
+    args, kwargs = _trees.map_tensors(
+        lambda t: t.detach().to(device, copy=True).requires_grad_(t.requires_grad), (tuple(args), kwargs)
     )
     grad = grad and target != "export"  # That backward is torch's own.
     with _private_randomness(device), _compat.full_precision(device), torch.set_grad_enabled(grad):
@@ -63,14 +62,14 @@ def run(module: nn.Module, args: Any, kwargs: Any, target: str, grad: bool) -> O
         with _context.setting(lowered=target != REFERENCE), warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".* runs uncompiled")  # That is about speed.
             result = function(*args, **kwargs)
-        outputs = dict(zip(leaf_names(result, "output"), pytree.tree_leaves(result)))
-        given = dict(zip(leaf_names(args, "args") + leaf_names(kwargs, "kwargs"), pytree.tree_leaves((args, kwargs))))
+        outputs = dict(zip(leaf_names(result, "output"), _trees.leaves(result)))
+        given = dict(zip(leaf_names(args, "args") + leaf_names(kwargs, "kwargs"), _trees.leaves((args, kwargs))))
         draws = not torch.equal(before, torch.get_rng_state())
         gradients = _gradients(outputs, {**dict(model.named_parameters()), **given}) if grad else None
     state = dict((*model.named_buffers(remove_duplicate=False), *model.named_parameters(remove_duplicate=False)))
     if device == "xla":
         _requirements.torch_xla().sync()
-    on_cpu = pytree.tree_map_only(Tensor, lambda t: t.detach().cpu(), (state, {**outputs, **given}, gradients))
+    on_cpu = _trees.map_tensors(lambda t: t.detach().cpu(), (state, {**outputs, **given}, gradients))
     return Outcome(on_cpu[0], on_cpu[1], on_cpu[2], draws)
 
 

@@ -25,8 +25,13 @@ STEPS = 6
 pytestmark = pytest.mark.filterwarnings("ignore:__array:DeprecationWarning")
 
 
-def targets(*sampled):
-    return [pytest.param(target, marks=() if target in sampled else pytest.mark.full) for target in TARGETS]
+def covering(names, shift=0):
+    """Each name on each target. The default run takes each name once, and the targets in turn."""
+    return [
+        pytest.param(name, target, marks=() if target == TARGETS[(2 * i + shift) % 3] else pytest.mark.full)
+        for i, name in enumerate(names)
+        for target in TARGETS
+    ]
 
 
 def check(build, args, target, between=lambda model: None, left=lambda model: None, grad=True):
@@ -69,15 +74,13 @@ NEURONS = {
     "RSynaptic": lambda **options: snn.RSynaptic(0.8, 0.9, linear_features=5, **options),
     "SLSTM": lambda **options: snn.SLSTM(5, 5, threshold=0.1, **options),
 }
-FIRST_THREE = [pytest.param(name, marks=pytest.mark.full if i > 2 else ()) for i, name in enumerate(NEURONS)]
 
 
 def currents():
     return (3 * torch.randn(STEPS, 4, 3),)
 
 
-@pytest.mark.parametrize("target", TARGETS)
-@pytest.mark.parametrize("name", FIRST_THREE)
+@pytest.mark.parametrize(("name", "target"), covering(NEURONS))
 def test_snntorch_with_explicit_state(name, target):
     def run(m, xs):
         def step(held, x):
@@ -90,8 +93,7 @@ def test_snntorch_with_explicit_state(name, target):
     check(lambda: Fn(run, linear=nn.Linear(3, 5), norm=nn.BatchNorm1d(5), cell=NEURONS[name]()), currents(), target)
 
 
-@pytest.mark.parametrize("target", TARGETS)
-@pytest.mark.parametrize("name", FIRST_THREE)
+@pytest.mark.parametrize(("name", "target"), covering(NEURONS, 1))
 def test_snntorch_with_hidden_state(name, target):
     def run(m, xs):
         m.net[2].reset_mem()
@@ -166,18 +168,19 @@ def position(model):
     return getattr(model.scheduler, "step_index", None)
 
 
-@pytest.mark.parametrize("target", targets("lowered", "export"))
-@pytest.mark.parametrize("kind", [diffusers.DDIMScheduler, diffusers.EulerDiscreteScheduler])
-def test_sampling_from_a_unet(kind, target):
+@pytest.mark.parametrize(("name", "target"), covering(["DDIM", "EulerDiscrete"]))
+def test_sampling_from_a_unet(name, target):
+    kind = getattr(diffusers, f"{name}Scheduler")
     check(lambda: sampler(kind, unet()), (torch.randn(2, 1, 4, 4),), target, restart, position)
 
 
-SCHEDULERS = ["DDIM", "EulerDiscrete", "DPMSolverMultistep", "FlowMatchEulerDiscrete"]
+SCHEDULERS = ["DDIM", "DDPM", "EulerDiscrete", "DPMSolverMultistep", "FlowMatchEulerDiscrete"]
 
 
-@pytest.mark.parametrize("target", TARGETS)
-@pytest.mark.parametrize("name", SCHEDULERS)
-def test_scheduler(name, target):
+@pytest.mark.parametrize(("name", "target"), covering(SCHEDULERS, 2))
+def test_scheduler(name, target, monkeypatch):
+    # Lowered draws have other values than the Python loop's.
+    monkeypatch.setattr("diffusers.schedulers.scheduling_ddpm.randn_tensor", lambda shape, **_: torch.ones(shape))
     kind = getattr(diffusers, f"{name}Scheduler")
     check(lambda: sampler(kind, Denoiser(4, 4)), (torch.randn(2, 1, 4, 4),), target, restart, position)
 
