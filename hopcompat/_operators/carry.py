@@ -47,7 +47,6 @@ class Carry:
             is_double = _are_doubles([*self._leaves, *_trees.leaves(beside)])
             self.initial = tuple([values.tensors_only(p, device, name, is_double) for p, name in zip(parts, roots())])
             self._leaves = _trees.leaves(self.initial)
-        self._numbers = tuple([values.is_rounded(leaf) if values.is_number(leaf) else None for leaf in self._as_given])
         self.flat = all([isinstance(part, Tensor) for part in self.initial])
         self.tensors = [leaf for leaf in self._leaves if leaf is not None]
 
@@ -68,13 +67,13 @@ class Carry:
         return pytree.tree_unflatten([None if leaf is None else next(rest) for leaf in self._leaves], self._structure)
 
     def conformed(self, parts: tuple[Tree, ...]) -> tuple[Tree, ...]:
-        """`parts`, as the next trip gets them in plain eager mode."""
+        """`parts`, in this carry's containers."""
         return self.pack(self.unpack(parts))
 
     def unpack(self, parts: tuple[Tree, ...]) -> list[Tensor]:
         """The tensors of what a trip returned, which must have this carry's types."""
         leaves = self._leaves_of(parts)
-        if leaves is None or not all([same_type(old, new) for old, new in zip(self._leaves, leaves)]):
+        if leaves is None or not self._keeps(leaves):
             self._refuse(parts, None if self._forbidden(parts) else FirstTrip.TRACED)
         return [leaf for leaf in leaves if leaf is not None]
 
@@ -82,12 +81,13 @@ class Carry:
         """What a trip returned, of any types, with tensors for its numbers."""
         leaves = self._leaves_of(parts)
         parts = parts if leaves is None else pytree.tree_unflatten(leaves, self._tree())
+        if all([leaf is None or isinstance(leaf, Tensor) for leaf in leaves or _trees.leaves(parts)]):
+            return parts
         return tuple([values.tensors_only(part, self._device, name) for part, name in zip(parts, self._roots())])
 
     def following(self, parts: tuple[Tree, ...]) -> Carry:
         """The carry for the trip after the one that returned `parts`."""
-        leaves = self._leaves_of(parts)
-        if leaves is not None and all([same_type(old, new) for old, new in zip(self._leaves, leaves)]):
+        if self._keeps(self._leaves_of(parts)):
             changes = []
         elif self._forbidden(parts):
             self._refuse(parts, None)
@@ -95,9 +95,12 @@ class Carry:
             changes = [name for name, old, _, _ in self._changes(parts) if old is not None]
         other = Carry(self.returned(parts), self._device, self._body, self._roots, None, self._keeps_types)
         other._changed = (*self._changed, *changes)
-        if len(other._numbers) == len(self._numbers):
-            other._numbers = self._numbers
+        if len(other._as_given) == len(self._as_given):
+            other._as_given = self._as_given
         return other
+
+    def _keeps(self, leaves: list[Any] | None) -> bool:
+        return leaves is not None and all([same_type(old, new) for old, new in zip(self._leaves, leaves)])
 
     def _tree(self) -> Any:
         return pytree.tree_structure(self.initial) if self._structure is None else self._structure
@@ -109,30 +112,31 @@ class Carry:
     def _leaf_names(self) -> list[str]:
         return [name for part, root in zip(self.initial, self._roots()) for name in leaf_names(part, root)]
 
-    def _changes(self, parts: tuple[Tree, ...]) -> list[tuple[str, Any, Any, bool | None]]:
-        """Each with its name, the old and the new leaf, and if it started as a number, whether that was rounded."""
+    def _changes(self, parts: tuple[Tree, ...]) -> list[tuple[str, object, object, object]]:
+        """Each with its name, the old and the new leaf, and the leaf that the loop was given."""
         leaves = self._leaves_of(parts)
         if leaves is None:
             # A None that gives way to a tree changes no tensor.
             tensors = set(self.names())
             grown = {name for part, root in zip(parts, self._roots()) for name in leaf_names(part, root)}
             return [(_STRUCTURE, None if tensors <= grown and len(tensors) < len(self._leaves) else self, None, None)]
-        rows = zip(self._leaf_names(), self._leaves, leaves, self._numbers)
+        rows = zip(self._leaf_names(), self._leaves, leaves, self._as_given)
         return [row for row in rows if not same_type(row[1], row[2])]
 
     def _forbidden(self, parts: tuple[Tree, ...]) -> bool:
         if torch.compiler.is_dynamo_compiling() or len(parts) != len(self.initial):
             return True
-        for name, old, new, is_rounded in self._changes(parts):
-            if (old is not None and name in self._changed) or (self._keeps_types and is_rounded is None):
-                return True
-            if isinstance(old, Tensor) and isinstance(new, Tensor):
-                has_moved = old.device != new.device and is_rounded is None
-                if has_moved or (is_rounded and old.dtype != torch.float64 and _are_doubles([new])):
-                    return True
-            elif self._keeps_types:
-                return True
-        return False
+        return any([self._forbids(*change) for change in self._changes(parts)])
+
+    def _forbids(self, name: str, old: object, new: object, given: object) -> bool:
+        if old is not None and name in self._changed:
+            return True
+        if not isinstance(old, Tensor) or not isinstance(new, Tensor):
+            return self._keeps_types
+        if not values.is_number(given):
+            return self._keeps_types or old.device != new.device
+        # The first trip has computed with too few digits.
+        return values.is_rounded(given) and not _are_doubles([old]) and _are_doubles([new])
 
     def _refuse(self, parts: tuple[Tree, ...], first_trip: FirstTrip | None) -> NoReturn:
         if self._leaves_of(parts) is not None:

@@ -14,7 +14,8 @@ from hopcompat._operators import values
 from hopcompat._operators.carry import Carry
 from hopcompat._operators.first_trips import FirstTrips
 from hopcompat._operators.routing import device_of, operator
-from hopcompat._operators.steps import Rows, Steps
+from hopcompat._operators.rows import Rows
+from hopcompat._operators.steps import Steps
 from hopcompat._operators.while_loop import While
 from hopcompat._results import join, split
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import torch
@@ -21,53 +21,10 @@ from hopcompat._operators.first_trips import MOST, FirstTrips
 from hopcompat._operators.matching import matcher
 from hopcompat._operators.outputs import Outputs
 from hopcompat._operators.routing import lower, lowers
+from hopcompat._operators.rows import Rows
 from hopcompat._operators.second_opinion import Start, explain_write_to_xs
 from hopcompat._results import conform, join, split
 from hopcompat._trees import leaf_names
-
-
-class Rows:
-    """`xs` as tensors whose first dimension is the one to scan."""
-
-    def __init__(self, xs: Tree, dim: int, length: int | None, device: torch.device) -> None:
-        self._xs = xs
-        tensors, self._layout = split(xs)
-        for position, tensor in enumerate(tensors):
-            if not isinstance(tensor, Tensor):
-                name = self.names()[position]
-                fail(ArgumentError, f"`{name}` is a {describe(tensor)}. Stack what you scan into a tensor.")
-        self.is_count = not tensors
-        self.is_bare = isinstance(xs, Tensor)
-        self.dim = dim + tensors[0].dim() if tensors and dim < 0 else dim
-        for position, tensor in enumerate(tensors):
-            if not 0 <= self.dim < tensor.dim():
-                name = self.names()[position]
-                fail(ArgumentError, f"`{name}` is {describe(tensor)}, which has no dimension {dim} to scan.")
-        self.tensors = [tensor.movedim(self.dim, 0) if self.dim else tensor for tensor in tensors]
-        lengths = [tensor.shape[0] for tensor in self.tensors] + ([] if length is None else [length])
-        if any([other != lengths[0] for other in lengths[1:]]):
-            listing = "".join([f"  {name}: {size}\n" for name, size in zip([*self.names(), "length"], lengths)])
-            fail(ArgumentError, f"The lengths to scan differ.\n{listing}Slice or pad them to one length.")
-        if self.is_count and length is not None:
-            self.tensors = [torch.arange(length, device=device)]
-
-    @property
-    def given(self) -> tuple[object, ...]:
-        """All that a trace depends on, beside the tensors."""
-        return tuple(self._layout[0]), self._layout[1]
-
-    def names(self) -> list[str]:
-        return [name for name, present in zip(leaf_names(self._xs, "xs"), self._layout[0]) if present]
-
-    def pack(self, rows: Sequence[Tensor]) -> Tree:
-        return rows[0] if self.is_bare else None if self.is_count else join(self._layout, rows)
-
-    def slices(self, tensors: Sequence[Tensor]) -> Iterable[Tree]:
-        if self.is_bare:
-            return tensors[0].unbind()
-        rows = zip(*[tensor.unbind() for tensor in tensors])
-        is_flat = type(self._xs) is tuple and all(isinstance(x, Tensor) for x in self._xs) and not self.is_count
-        return rows if is_flat else (self.pack(row) for row in rows)
 
 
 @dataclass
@@ -106,7 +63,7 @@ class Steps:
             if _is_empty(rows) or not self.first_trips.may_run(error):
                 raise
             _, first = self._first()([tensor.clone() for tensor in self.carry.tensors], [row[0] for row in rows])
-            return self._rest(rows, first, self.first_trips.after_run())
+            return self._rest(rows, _trees.map_tensors(torch.clone, first), self.first_trips.after_run())
         if not isinstance(ys, Apart):
             return self.carry.pack(final)[0], ys
         with self.first_trips.after(ys) as first_trips:
@@ -174,9 +131,8 @@ class Steps:
             return replace(self, function=function).over([row.new_zeros(MOST + 1, *row.shape[1:]) for row in rows])[1]
 
         specs, layout = result_types(longer, self.label, self.device)
-        return self.carry.initial[0], join(
-            layout, [like._replace(shape=(0, *like.shape[1:])).zeros() for like in specs]
-        )
+        (final,) = self.carry.pack([tensor.clone() for tensor in self.carry.tensors])
+        return final, join(layout, [like._replace(shape=(0, *like.shape[1:])).zeros() for like in specs])
 
     def _request(self, rows: list[Tensor]) -> Request:
         function, carry, sequence, device = self.function, self.carry, self.sequence, self.device
@@ -188,6 +144,7 @@ class Steps:
         def build() -> Call:
             compiling = torch.compiler.is_dynamo_compiling()
             names = ["xs"] * len(rows) if compiling or sequence.is_count else sequence.names()
+            may_part = not compiling and not _is_empty(rows) and self.first_trips.allow_another
             return Call(
                 "scan",
                 self.label,
@@ -198,9 +155,7 @@ class Steps:
                 carry_names=carry.names(),
                 xs_names=names,
                 unroll=self.unroll,
-                first_trip=None
-                if compiling or _is_empty(rows) or not self.first_trips.allow_another
-                else self._first(),
+                first_trip=self._first() if may_part else None,
                 met=self.first_trips.met,
             )
 
@@ -223,7 +178,7 @@ class Steps:
                     start.check()
                 if not matches(state, []):
                     carry = carry.following((state,))
-                    (state,), matches = carry.initial, matcher(carry.initial[0])
+                    (state,), matches = carry.pack(carry.tensors), matcher(carry.initial[0])
                 outputs.append(y)
         except RuntimeError:
             if torch.is_grad_enabled() and any([row.requires_grad for row in rows]):

@@ -198,7 +198,7 @@ class While:
                 start.check()
             if not matches(parts, []):
                 carry = carry.following(parts)
-                parts, matches = carry.initial, matcher(carry.initial)
+                parts, matches = carry.pack(carry.tensors), matcher(carry.initial)
         return replace(self, carry=carry.following(parts), done=trips, answer=wanted).run()
 
     # A first trip that changes a type
