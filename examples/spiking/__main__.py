@@ -17,7 +17,7 @@ from examples.mnist.training import train
 from examples.spiking.model import Loop, SpikingNet, python_loop
 
 STEPS = 400
-GOAL = 0.85  # held-out accuracy
+GOAL = 0.9  # held-out accuracy
 
 
 class Run(NamedTuple):

@@ -52,10 +52,7 @@ class SpikingNet(nn.Module):
     def __init__(self, loop: Loop, width: int = 64) -> None:
         super().__init__()
         self.loop = loop
-        self.layers = nn.Sequential(
-            *(nn.Linear(SIDE, width), nn.BatchNorm1d(width), Leaky()),
-            *(nn.Linear(width, width), nn.BatchNorm1d(width), Leaky()),
-        )
+        self.layers = nn.Sequential(nn.Linear(SIDE, width), Leaky(), nn.Linear(width, width), Leaky())
         self.head = nn.Linear(SIDE * width, CLASSES)
 
     def forward(self, images: Tensor) -> Tensor:
