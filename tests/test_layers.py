@@ -33,6 +33,7 @@ import hopcompat as hc
 
 pytestmark = pytest.mark.usefixtures("float64")
 full = pytest.mark.full
+full_on_xla = full if ON_XLA else lambda test: test
 TARGETS = [LOWERED, pytest.param("tuned", marks=full), *[pytest.param("export", marks=full)] * (not ON_XLA)]
 COMPILER = "openxla" if ON_XLA else "aot_eager"
 
@@ -110,6 +111,7 @@ def test_layers_that_are_alike_in_what_they_read_are_traced_once():
         lambda m: m.scaled(1.0),
     ],
 )
+@full_on_xla
 def test_every_way_to_read_a_number_counts(read):
     def build(n):
         later = {"only_later": n + 1.0} if n else {}
@@ -172,6 +174,7 @@ class Reversed(torch.autograd.Function):
         return gradient.sin() if ctx.factor is None else gradient * -ctx.factor, None
 
 
+@full_on_xla
 def test_layers_may_differ_only_in_backward():
     layers = [Block(lambda m, y: Reversed.apply(y, m.factor), factor=f) for f in (0.5, 2.0, 3.0, None, None)]
     assert loops(stack(layers)) == [3, 2]
@@ -232,6 +235,7 @@ def returns_early(layer, y):
 
 
 @pytest.mark.parametrize("after", [joins_at_once, returns_early, lambda m, y: y.sin() if y.mean() > m.threshold else y])
+@full_on_xla
 def test_an_if_on_a_tensor_may_compare_with_each_layer_s_number(after):
     assert loops(stack(Block(after, threshold=t) for t in (-0.9, 0.9, -0.8))) == [3]
 
@@ -241,6 +245,7 @@ def with_an_inner_loop(layer, y):
     return (plain if layer.plain else hc).scan(step, y[0], y)[1]
 
 
+@full_on_xla
 def test_numbers_may_differ_inside_a_layer_s_own_loop():
     def run(m, x):
         for layer in m.layers:
@@ -271,6 +276,7 @@ def test_higher_derivatives_and_transforms_see_each_layer_s_numbers():
     assert_same(second(model, x), second(reference(model), x))
 
 
+@full_on_xla
 def test_the_sides_of_an_if_must_change_the_same_in_python_and_the_advice_works():
     def notes(layer, y, log):
         if y.mean() > 0:
@@ -317,6 +323,7 @@ def test_a_few_kinds_of_layer_become_a_few_loops(pattern, target):
 
 
 @pytest.mark.parametrize(("pattern", "trips"), [("ffaa", [2, 2]), ("afaf", [4])])
+@full_on_xla
 def test_frozen_layers_get_no_gradient(pattern, trips):
     assert loops(stack(KINDS[kind]() for kind in pattern)) == trips
 
@@ -341,6 +348,7 @@ def test_a_number_may_be_looked_up_by_layer():
     assert loops(stack([Block(lambda layer, y, rates: y * rates[layer]) for _ in range(3)], run)) == [3]
 
 
+@full_on_xla
 def test_a_repeated_layer_moves_its_state_each_time():
     def run(m, x):
         return m.ops.scan_layers([*m.layers, m.layers[0]], x)
@@ -348,6 +356,7 @@ def test_a_repeated_layer_moves_its_state_each_time():
     assert loops(stack([KINDS["n"](), KINDS["n"]()], run)) == [2, 1]
 
 
+@full_on_xla
 def test_two_modules_that_layers_share_in_turn_are_one_loop():
     assert loops(stack(nn.Sequential(Block(), norm) for norm in [nn.BatchNorm1d(3), nn.BatchNorm1d(3)] * 2)) == [2]
 
@@ -379,6 +388,7 @@ def test_eager_mode_takes_whatever_the_python_loop_takes():
     assert hc.scan_layers([str.upper, list], "ab") == ["A", "B"]
 
 
+@full_on_xla
 def test_functions_are_layers_too():
     def run(m, x):
         return m.ops.scan_layers([functools.partial(F.linear, weight=layer.weight) for layer in m.layers], x)
@@ -418,12 +428,14 @@ def test_torch_compile_takes_layers_that_differ_in_a_number_that_they_do_not_rea
         pytest.param(lambda m: sum([v for v in vars(m).values() if type(v) is float]), marks=full),
     ],
 )
+@full_on_xla
 def test_torch_compile_leaves_layers_that_read_different_numbers_to_us(read):
     layers = [Block(lambda m, y: y * read(m), layer_idx=n, rate=n + 1.5) for n in range(3)]
     with uncompiled():
         loops(stack(layers), COMPILER, fullgraph=False, grad=False)
 
 
+@full_on_xla
 def test_torch_compile_sees_that_a_layer_comes_to_differ():
     model = stack(KINDS["n"]() for _ in range(3)).to(DEVICE)
     function, x = prepare(model, (), COMPILER, fullgraph=False)[0], torch.randn(4, 3, device=DEVICE)
@@ -547,6 +559,7 @@ def counts(layer, y, shared):
 @pytest.mark.parametrize(
     ("after", "trips"), [(adds_a_loss, [1, 3]), (pushes_or_pops, [2, 2]), (reads_the_first, [1, 3]), (counts, [4])]
 )
+@full_on_xla
 def test_layers_talk_through_a_shared_object(after, trips, target):
     def run(m, x):
         y = m.ops.scan_layers(m.layers, x, shared := Shared())
@@ -567,6 +580,7 @@ def test_hooks_collect_each_layer_s_output():
     assert loops(stack([Block() for _ in range(3)], run)) == [3]
 
 
+@full_on_xla
 def test_each_layer_keeps_what_it_assigns_to_itself():
     def keep(layer, y):
         layer.last, layer.calls, layer.is_stale = y.detach(), layer.calls + 1, False
