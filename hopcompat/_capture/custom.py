@@ -30,7 +30,8 @@ def applied(session: Session, function: Any, args: Sequence[Any], apply: Callabl
     if marks.is_paused or session.internal or marks.functions or _compat.in_func_transform():
         return apply(function)
     given = [i for i, arg in enumerate(args) if isinstance(arg, Tensor) and is_inexact(arg)]
-    pins, contexts = [marks.pin(args[i]) for i in given], []
+    pins = [marks.pin(args[i]) for i in given]
+    contexts: list[tuple[Any, Any]] = []
     has_jvp = function.jvp is not torch.autograd.Function.jvp and (marks.is_transformed or marks.order > 0)
     marks.functions += 1
     try:
@@ -79,11 +80,12 @@ class _Side:
     """A call's arguments or its results."""
 
     specs: list[Spec | None]
-    differentiable: list[int]
+    differentiable: dict[int, Spec]
 
     @classmethod
     def of(cls, values: Sequence[object], differentiable: list[int]) -> _Side:
-        return cls([Spec.of(value) if isinstance(value, Tensor) else None for value in values], differentiable)
+        specs = {i: Spec.of(value) for i, value in enumerate(values) if isinstance(value, Tensor)}
+        return cls([specs.get(i) for i in range(len(values))], {i: specs[i] for i in differentiable})
 
 
 @dataclass
@@ -115,7 +117,7 @@ class _Call:
         if self.order > _MOST_ORDERS:
             return self.refusal(f"can be differentiated {_MOST_ORDERS} times in a lowered body. Use plain eager mode")
         session = self.session
-        seeds = {i: Variable(Role.CARRY, "seed", takes.specs[i], requires_grad=True) for i in takes.differentiable}
+        seeds = {i: Variable(Role.CARRY, "seed", like, requires_grad=True) for i, like in takes.differentiable.items()}
         given = [
             session.stand_in(seeds[i]) if i in seeds else like and like.zeros() for i, like in enumerate(takes.specs)
         ]
@@ -124,7 +126,7 @@ class _Call:
             with self._apart():
                 found = method(*given)
                 found = found if isinstance(found, tuple) else (found,)
-                return Method(nodes, [self._result(found[i], gives.specs[i], given) for i in gives.differentiable])
+                return Method(nodes, [self._result(found[i], like, given) for i, like in gives.differentiable.items()])
         except Exception as error:  # As in a Python loop, only the derivative that needs the method raises this.
             return copy.copy(error)  # Its traceback would keep this call's objects in the program.
 
@@ -139,7 +141,7 @@ class _Call:
         finally:
             session.refusal, session.marks.order = before
 
-    def _result(self, value: Tensor | None, like: Any, given: list[Any]) -> Pin | None:
+    def _result(self, value: Tensor | None, like: Spec, given: list[Tensor | None]) -> Pin | None:
         if value is None:
             return None
         marks = self.session.marks

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.autograd.graph import Node
 
@@ -64,7 +63,7 @@ def summary(roots: Sequence[Tensor], wanted: Sequence[Tensor]) -> tuple[list[obj
     return Between(roots, wanted).summary()
 
 
-def place_of(tensor: Tensor) -> tuple[int, int, torch.Size, tuple[int, ...], torch.dtype, torch.device]:
+def place_of(tensor: Tensor) -> tuple[object, ...]:
     """Equal for a saved result and the tensor that autograd hands out for it."""
     return (
         _compat.storage_of(tensor),

@@ -144,8 +144,8 @@ class Marks:
             self.is_disturbed |= any(_compat.storage_of(tensor) in self._aliases for tensor in written)
             return func(*args, **kwargs)
         tensors: list[Tensor] = []
-        map_tensors(lambda t: isinstance(t, _compat.FunctionalTensor) and tensors.append(t), (args, kwargs))
-        sources = [self.node(self._note(tensor)) for tensor in tensors]
+        map_tensors(tensors.append, (args, kwargs))
+        sources = [self.node(self._note(t)) for t in tensors if isinstance(t, _compat.FunctionalTensor)]
         cut, targets = self._cut(), [] if torch.Tag.inplace_view in func.tags else written
         before = [(target, self._before_write(target, cut)) for target in targets if is_inexact(target)]
         last = next(iter(reversed(self.notes.graph.nodes)), None)

@@ -9,13 +9,15 @@ from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
-from torch._C import _functorch
 from torch._functorch import pyfunctorch
 from torch._functorch.utils import enable_single_level_autograd_function
 from torch.autograd import forward_ad
 from torch.autograd.function import _SingleLevelFunction
 
 from hopcompat._compat.modes import in_dual_level
+
+_native: Any = torch._C
+_functorch = _native._functorch
 
 # A `Function` for the innermost level alone. It must unwrap its tensors and leave that level by itself.
 OneLevelFunction: Any = _SingleLevelFunction
@@ -115,7 +117,7 @@ def legacy_batch(tensor: Tensor, dim: int | None, level: int) -> Tensor:
 
 
 def legacy_vmap_off() -> contextlib.AbstractContextManager[object]:
-    return torch._C._ExcludeDispatchKeyGuard(torch._C.DispatchKeySet(torch._C._parse_dispatch_key("VmapMode")))
+    return _native._ExcludeDispatchKeyGuard(_native.DispatchKeySet(_native._parse_dispatch_key("VmapMode")))
 
 
 def forward_mode_is_on() -> bool:
@@ -159,7 +161,7 @@ def raises_in_backward(tensor: Tensor) -> bool:
 
 def saved_values(node: Any) -> tuple[object, ...]:
     """The tensors and numbers that one of autograd's nodes holds for its backward."""
-    return tuple([getattr(node, name) for name in _saved_names(type(node))])
+    return tuple([getattr(node, name) for name in _saved_names(node.__class__)])
 
 
 @functools.cache

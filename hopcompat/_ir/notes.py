@@ -121,7 +121,8 @@ class _Whole:
     """All of a trace as one marked graph."""
 
     def __init__(self, notes: Notes) -> None:
-        self.graph, self._placeholders = Graph(), {}
+        self.graph = Graph()
+        self._placeholders: dict[Node, Node] = {}
         self.found: dict[Node | Pin, Node] = {node: self.placeholder(node) for node in inputs(notes.graph)}
         self._cut: dict[tuple[Node, Follows], Node] = {}
         self._applied: list[tuple[Applied, list[Node]]] = []
@@ -168,7 +169,8 @@ class _Whole:
         elif isinstance(event, Inlined):
             found.update(zip(event.results, inline(self.graph, event.graph(), [found[o] for o in event.operands])))
         else:
-            results = self._mark(STOP, [found[node] for node in (*event.results, *event.inputs)], len(event.results))
+            arguments = [found[node] for node in event.results] + [found[pin] for pin in event.inputs]
+            results = self._mark(STOP, arguments, len(event.results))  # It gets its rule once its methods are here.
             self._applied.append((event, results))
             found.update(zip(event.results, results))
 
@@ -188,7 +190,8 @@ class _Whole:
             if isinstance(method, Exception):
                 return partial(_raise, method)
             arguments: list[Node | Spec] = [*given, *others, *(self.placeholder(seed) for seed in method.seeds)]
-            return cache(partial(extract, self.graph, arguments, [r and self.found[r] for r in method.results]))
+            made = [None if pin is None else self.found[pin] for pin in method.results]
+            return cache(partial(extract, self.graph, arguments, made))
 
         backward = None if applied.backward is None else graph(applied.backward)
         node.meta["rule"] = Custom(len(results), len(applied.inputs), backward, graph(applied.jvp))

@@ -112,6 +112,11 @@ def spec(node: Node) -> Spec:
     return node.meta["spec"]
 
 
+def operand_specs(node: Any) -> list[Spec]:
+    """Of a node that runs a record."""
+    return [spec(operand) for operand in node.args]
+
+
 def is_inexact(like: Tensor | Spec) -> bool:
     return like.dtype.is_floating_point or like.dtype.is_complex
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import sys
+import threading
 from collections.abc import Callable, Sequence
 from typing import ParamSpec, TypeVar, cast
 
@@ -12,15 +13,26 @@ from torch import Tensor
 
 from hopcompat import _compat, _trees
 from hopcompat._call import Request, Tree
-from hopcompat._compat.transforms import vmap_levels
-from hopcompat._context import setting, switches
-from hopcompat._errors import warn_uncompiled
+from hopcompat._compat.transforms import is_refused_by_vmap, vmap_levels
+from hopcompat._context import Programs, setting, switches
+from hopcompat._errors import HopCompatError, warn_uncompiled
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
 _UNREAD = "Dynamo cannot read its body, or the function around it. `hopcompat.compile` compiles it all the same"
 _DISABLED = "`torch.compiler.disable`, or a `checkpoint` with `use_reentrant=True`, is around it"
+
+
+class _UnderVmap(threading.local):
+    """About the operators that are running in plain eager mode under a transform."""
+
+    depth = 0
+    programs: Programs | None = None  # of what they have lowered
+    failure: RuntimeError | None = None  # of the one that is being tried again
+
+
+_eager = _UnderVmap()
 
 
 def operator(function: Callable[P, T]) -> Callable[P, T]:
@@ -37,11 +49,29 @@ def operator(function: Callable[P, T]) -> Callable[P, T]:
         elif switches.diversion is not None:
             return cast(T, switches.diversion(routed, args, kwargs))
         elif _compat.frame_callback() is None and not _compiles_without_dynamo(function.__name__):
+            if _compat.in_func_transform() and switches.lowered is None and not _compat.is_tracing():
+                return _in_python_if_possible(functools.partial(function, *args, **kwargs))
             return function(*args, **kwargs)
         return _compat.without_dynamo(_after_break, function, args, kwargs)
 
     _compat.never_a_frame(routed)
     return routed
+
+
+def _in_python_if_possible(call: Callable[[], T]) -> T:
+    """Torch's `vmap` has no `if` on lanes, and cannot write them into a carry that starts without."""
+    _eager.depth += 1
+    try:
+        return call()
+    except RuntimeError as error:
+        if isinstance(error, HopCompatError) or not is_refused_by_vmap(error):
+            raise
+        _eager.failure = error
+        with setting(lowered=True):
+            return call()
+    finally:
+        _eager.depth, _eager.failure = _eager.depth - 1, None
+        _eager.programs = _eager.programs if _eager.depth else None
 
 
 def _compiles_without_dynamo(label: str) -> bool:
@@ -101,9 +131,15 @@ def lower(request: Request) -> tuple[list[Tensor], Tree]:
         return dynamo.lower(request.build())
     if switches.programs is not None and _compat.runs_for_real():
         return switches.programs.call(request)
+    from hopcompat._program import transform_eager
     from hopcompat._program.execute import execute
     from hopcompat._program.stage import stage
 
+    if _eager.failure is not None and _compat.runs_for_real():
+        return transform_eager.after_failure(request, _eager.failure)
+    if _eager.depth > 1 and _compat.runs_for_real():
+        _eager.programs = _eager.programs or transform_eager.programs()
+        return _eager.programs.call(request)
     staged = stage(request.build())
     if switches.after_break and not _compat.is_tracing() and staged.program.cause is None:
         warn_uncompiled(staged.program.label, _UNREAD)

@@ -115,7 +115,7 @@ def _backward(ctx: Any, cotangents: Sequence[Tensor | None]) -> Optionals:
     # A body may take a gradient through an earlier loop, whose compiled code cannot be traced.
     is_traced_anew = tracer.current() is not None and not isinstance(run.runner, Traced)
     if torch.is_grad_enabled() or _compat.is_transformed() or is_batched or is_traced_anew:
-        operands = [_unchanged(*others[i], run) if i in others else saved[i] for i in range(ctx.count)]
+        operands = [_unchanged(run, *others[i]) if i in others else saved[i] for i in range(ctx.count)]
         return transform_levels.gradients(run.runner.operation(operands), ctx.needs_input_grad[1:], operands, given)
     assert run.part.plan is not None
     read = run.part.plan.operands_read
@@ -143,7 +143,7 @@ def _snapshot(tensor: Tensor, position: int, given: Input | None) -> Tensor:
         return copies.opaque(tensor.detach(), position)
     if given is not None and given.is_written:  # `bind` has copied it.
         return tensor
-    return tensor.clone() if may_be_written(tensor, given and given.role) else tensor
+    return tensor.clone() if may_be_written(tensor, None if given is None else given.role) else tensor
 
 
 def _for_higher_orders(
@@ -160,7 +160,7 @@ def _for_higher_orders(
     return others
 
 
-def _unchanged(tensor: Tensor, version: int, run: _Run) -> Tensor:
+def _unchanged(run: _Run, tensor: Tensor, version: int) -> Tensor:
     if _compat.version(tensor) != version:
         fail(
             GradientError,

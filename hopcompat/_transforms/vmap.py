@@ -15,12 +15,11 @@ from typing import NamedTuple, cast
 import torch
 from torch import Tensor
 from torch.fx import Graph, Node
-from torch.fx.node import map_arg
 
 from hopcompat._compat.transforms import vmap_fallback_off
 from hopcompat._ir.marks import STOP, Custom, Refused, Rule
 from hopcompat._ir.optimize import with_sums_afterwards
-from hopcompat._ir.records import Branch, Count, Loop, Record, Spec, is_inexact, outputs, spec
+from hopcompat._ir.records import Branch, Count, Loop, Record, Spec, is_inexact, operand_specs, outputs, spec
 from hopcompat._ir.tracer import call_in_trace, mark_in_trace, trace_pure
 from hopcompat._transforms import build
 from hopcompat._transforms.build import Tensors
@@ -114,7 +113,7 @@ class Vmap(Walk[Lanes]):
         if not any(given):
             return [Lanes(result) for result in call_in_trace(record, [value.tensor for value in operands])]
         if isinstance(record, Loop) and record.xs and record.checkpoints is None and not node.meta.get("batched"):
-            graph = with_sums_afterwards(record, map_arg(node.args, spec))
+            graph = with_sums_afterwards(record, operand_specs(node))
             if graph is not None:
                 return self(graph, operands)
         if isinstance(record, Loop):
@@ -160,14 +159,16 @@ class Vmap(Walk[Lanes]):
         """A side that no lane takes does not run."""
         specs = [spec(node).stacked(self._size) for node in outputs(branch.graphs[0])]
 
+        def untaken(_: Tensors) -> Tensors:
+            return [like.zeros() for like in specs]
+
         def taken(graph: Graph, lanes: Tensor, _: Tensors) -> Tensors:
             return [*map(self.spread, self(graph, self._borrowed(lanes, operands)))]
 
         results: Tensors = []
         for number, graph in enumerate(branch.graphs):
             lanes = index == number
-            sides = [lambda _: [like.zeros() for like in specs], partial(taken, graph, lanes)]
-            found = build.switch(lanes.any().to(torch.int64), sides)
+            found = build.switch(lanes.any().to(torch.int64), [untaken, partial(taken, graph, lanes)])
             results = [_where(lanes, new, old) for new, old in zip(found, results)] if number else found
         return [Lanes(result, 0) for result in results]
 

@@ -68,7 +68,8 @@ def called(node: Node, tensors: Sequence[Tensor], target: Operator | None = None
         return argument.value if isinstance(argument, Size) else argument
 
     args, kwargs = conformed(node, map_aggregate(node.args, load), map_aggregate(node.kwargs, load))
-    results = (target or ANY_STRIDES.get(node.target, node.target))(*args, **kwargs)
+    own: Any = node.target
+    results = (target or ANY_STRIDES.get(own, own))(*args, **kwargs)
     return [results] if isinstance(results, Tensor) else [r if isinstance(r, Tensor) else None for r in results]
 
 

@@ -185,14 +185,17 @@ def test_an_ensemble_moves_each_member_s_state(target):
 
 
 @both_ways
-@pytest.mark.parametrize("name", ["total", "calls", "last"])
+@pytest.mark.parametrize("name", ["total", "calls", "last", "number"])
 def test_lanes_cannot_write_what_they_share(name, target):
     model = nn.Module()
-    model.register_buffer(name, torch.zeros((), device=DEVICE))
+    model.number = 0
+    if name != "number":
+        model.register_buffer(name, torch.zeros((), device=DEVICE))
     writes = {
         "total": lambda x: model.total.add_(x),
         "calls": lambda x: model.calls.add_(1),
         "last": lambda x: setattr(model, "last", x * 1),
+        "number": lambda x: setattr(model, "number", model.number + 1),
     }
 
     def run(x):
@@ -201,6 +204,54 @@ def test_lanes_cannot_write_what_they_share(name, target):
     with mode(target), pytest.raises(hc.StateError, match=rf"`model\.{name}` another value in each lane"):
         torch.vmap(run)(torch.arange(2.0, device=DEVICE))
     assert getattr(model, name) == 0
+
+
+@pytest.mark.skipif(ON_XLA, reason="XLA has no plain eager mode")
+class TestPlainEagerMode:
+    def test_what_python_can_run_is_not_lowered(self):
+        steps = []
+        with lowerings() as seen:
+            torch.vmap(lambda x: hc.fori_loop(0, 2, lambda i, h: steps.append(int(i)) or h * x, x))(torch.ones(3))
+        assert steps == [0, 1] and not seen
+
+    def test_a_branch_in_a_python_loop_is_traced_once(self):
+        def program(ops, vmap, xs):
+            def step(h, x):
+                return ops.cond(x > 0, lambda: h + x.sqrt(), lambda: h * x), h
+
+            return with_gradients(vmap(lambda xs: ops.scan(step, xs[0].sin(), xs)[0]), xs)
+
+        assert len(agree(program, (torch.randn(3, 20, requires_grad=True),), "eager")) == 1
+
+    def test_lanes_are_written_into_a_carry_that_has_none(self):
+        def program(ops, vmap, xs):
+            def fill(xs):
+                def step(i, out):
+                    out[i] = xs[i] if xs[i] > 0 else out[i - 1]
+                    return out
+
+                return ops.fori_loop(0, 4, step, torch.zeros(4, device=xs.device))
+
+            return vmap(fill)(xs)
+
+        assert agree(program, (torch.randn(3, 4),), "eager")
+
+    def test_shared_state_is_named(self):
+        total = torch.zeros(())
+        with pytest.raises(hc.StateError, match="`total` another value in each lane"):
+            torch.vmap(lambda xs: hc.map(lambda x: total.add_(x).clone(), xs))(torch.ones(2, 3))
+
+    def test_state_never_moves_twice_and_lowered_moves_it_once(self):
+        calls = torch.zeros(())
+
+        def run(x):
+            return hc.fori_loop(0, 3, lambda _, h: h.add_(calls.add_(1) * x), torch.zeros(()))
+
+        with pytest.raises(hc.StateError, match=r"hopcompat\.lowered"):
+            torch.vmap(run)(torch.ones(2))
+        calls.zero_()
+        with hc.lowered():
+            assert torch.vmap(run)(torch.ones(2)).tolist() == [6, 6] and calls == 3
 
 
 def test_state_that_is_the_same_in_every_lane_moves_once():

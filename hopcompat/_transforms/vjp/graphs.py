@@ -60,7 +60,7 @@ class Vjp(Walk[Tracked]):
         with self._functional.of(tensors) as given, torch.enable_grad():
             leaves = [given[i].requires_grad_() for i in active]
             results = called(node, given, transformable(node))
-            made = [r if r is None else Tracked(*plain([r]), r.requires_grad) for r in results]
+            made = [r if r is None else Tracked(plain([r])[0], r.requires_grad) for r in results]
 
         def pullback(cotangents: Optionals) -> Optionals:
             roots = [r for r, cotangent in zip(results, cotangents) if r is not None and cotangent is not None]

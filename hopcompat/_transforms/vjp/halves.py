@@ -8,11 +8,10 @@ from itertools import chain
 import torch
 from torch import Tensor
 from torch.fx import Graph, Node
-from torch.fx.node import map_arg
 
 from hopcompat._ir.editing import results_of
 from hopcompat._ir.hoisting import is_view
-from hopcompat._ir.records import Spec, inputs, outputs, result_specs, spec
+from hopcompat._ir.records import Spec, inputs, operand_specs, outputs, result_specs, spec
 from hopcompat._ir.tracer import trace_pure
 from hopcompat._transforms.build import Tensors
 from hopcompat._transforms.dependence import Flags, positions
@@ -80,7 +79,7 @@ class _Resumed(Vjp):
 
     def forward(self, node: Node, run: Callable[[], tuple[Tensors, Tensors]]) -> tuple[Tensors, Tensors]:
         kept = {position: next(self._rest) for position in _needed(node)}
-        specs = result_specs(node.meta["record"], map_arg(node.args, spec))
+        specs = result_specs(node.meta["record"], operand_specs(node))
         results = [kept[i] if i in kept else like.zeros() for i, like in enumerate(specs)]
         return results, [next(self._rest) for _ in range(self._counts[node])]
 
