@@ -20,10 +20,10 @@ def check_state(program: Program, arguments: Arguments, new: dict[Input, Tensor]
     shared = tuple(place.name for place, (form, _) in places if place.is_buffer or form.kinds)
     for target, value in new.items():
         if target.role in (Role.CAPTURED, Role.LAYER) or (target.role is Role.REBOUND and target.name in shared):
-            check_lanes(target.name, arguments.tensors[target.sources[0]], value)
+            _check_lanes(target.name, arguments.tensors[target.sources[0]], value)
 
 
-def check_lanes(name: str, old: Tensor, new: Tensor) -> None:
+def _check_lanes(name: str, old: Tensor, new: Tensor) -> None:
     if vmap_levels(new) - vmap_levels(old):
         fail(
             StateError,

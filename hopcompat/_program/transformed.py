@@ -105,29 +105,29 @@ class Operation:
 
     def vmap(self, operands: Operands, dims: Dims, size: Count) -> tuple[Operation, Dims]:
         """It takes operands that have lanes along `dims`. Also gives where its results have theirs."""
-        return self._once(("vmap", dims, str(size)), operands, lambda source: source._vmap(dims, size))
+        return self._once(("vmap", dims, str(size)), operands, lambda other: other._vmap(dims, size))
 
     def jvp(self, operands: Operands, given: Flags, with_values: bool) -> Partial:
         """It takes a tangent for each `given` operand after the operands, and gives tangents after any values."""
-        return self._once(("jvp", given, with_values), operands, lambda source: source._jvp(given, with_values))
+        return self._once(("jvp", given, with_values), operands, lambda other: other._jvp(given, with_values))
 
     def saving(self, operands: Operands, wanted: Flags) -> Operation:
         """It gives what `resumed` needs after its results."""
-        return self._once(("saving", wanted), operands, lambda source: source._like(source._halved(wanted).forward))
+        return self._once(("saving", wanted), operands, lambda other: other._like(other._halved(wanted).forward))
 
     def resumed(self, operands: Operands, wanted: Flags, seeded: Flags) -> Partial:
         """From the operands, what was saved, and the cotangents of the `seeded` results, to the gradients."""
 
-        def make(source: Operation) -> Partial:
-            return source._partial(source._halved(wanted).backward(seeded))
+        def make(other: Operation) -> Partial:
+            return other._partial(other._halved(wanted).backward(seeded))
 
         return self._once(("resumed", wanted, seeded), operands, make)
 
     def backward(self, operands: Operands, wanted: Flags, seeded: Flags) -> Partial:
         """The same where nothing was saved."""
 
-        def make(source: Operation) -> Partial:
-            return source._partial(whole_backward(source.graph, wanted, seeded, source._keeps_products))
+        def make(other: Operation) -> Partial:
+            return other._partial(whole_backward(other.graph, wanted, seeded, other._keeps_products))
 
         return self._once(("backward", wanted, seeded), operands, make)
 
@@ -136,7 +136,10 @@ class Operation:
     def _once(self, key: Hashable, operands: Operands, make: Callable[[Operation], T]) -> T:
         if (found := self._derived.get(key)) is None:
             found = self._kept(key, lambda: self._made(make))
-        return self._fixed(operands)._once(key, operands, make) if found is _NEEDS_LENGTH else found
+        if found is not _NEEDS_LENGTH:
+            return found
+        other = self._fixed(operands)
+        return other._once(key, operands, make)
 
     def _kept(self, key: Hashable, make: Callable[[], Any]) -> Any:
         with lock:
