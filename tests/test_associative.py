@@ -97,7 +97,9 @@ class Running(nn.Module):
         return hc.associative_scan(lambda x, y: (x[0] * y[0], x[1] * y[0] + y[1]), (a, b), 0)[1]
 
 
-@pytest.mark.parametrize("is_dynamic", [False, True])
+@pytest.mark.parametrize(
+    "is_dynamic", [pytest.param(flag, marks=[pytest.mark.full] * ON_XLA) for flag in (False, True)]
+)
 def test_export(is_dynamic):
     def arguments(length):
         return tuple(torch.randn(length, 2, device=STOCK_DEVICE, requires_grad=True) for _ in range(2))
@@ -113,6 +115,7 @@ def test_export(is_dynamic):
         assert_same(torch.autograd.grad(loss(found), args), torch.autograd.grad(loss(expected), args))
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("target", TARGETS[:1] if ON_XLA else TARGETS[:3])
 def test_under_transforms(target):
     def curvature(scan, xs):

@@ -45,7 +45,7 @@ class Recurrent(Model):
         return self.ops.scan(step, None, tokens, checkpoints=self.checkpoints)[1]
 
 
-@pytest.mark.parametrize("target", [LOWERED, pytest.param("tuned", marks=[pytest.mark.full] * ON_XLA)])
+@pytest.mark.parametrize("target", [LOWERED, pytest.param("tuned", marks=pytest.mark.full)])
 def test_per_sample_gradients_of_a_module(target):
     twin, tokens = Recurrent(), torch.randint(5, (3, 4))
     model = copy.deepcopy(twin).to(DEVICE)
@@ -102,6 +102,7 @@ def test_func_grad_refuses_outside_state_and_takes_it_as_an_argument():
     assert calls == 2
 
 
+@pytest.mark.full
 def test_python_numbers_and_a_first_trip_of_its_own():
     def program(ops, vmap, xs):
         def loss(xs):
@@ -190,7 +191,9 @@ def test_deeper_nesting_costs_no_more_than_its_square(monkeypatch):
 
 
 @stock_device
-@pytest.mark.parametrize("transform", ["jvp", "forward_ad", pytest.param("vmap_of_grad", marks=pytest.mark.full)])
+@pytest.mark.parametrize(
+    "transform", ["jvp", *(pytest.param(t, marks=pytest.mark.full) for t in ("forward_ad", "vmap_of_grad"))]
+)
 @pytest.mark.filterwarnings("ignore:`torch.jit.script` is deprecated")  # by the first `make_dual`
 def test_inside_torch_compile(transform):
     def program(ops, vmap, w, xs):
@@ -207,6 +210,7 @@ def test_inside_torch_compile(transform):
         assert agree(program, examples(), "eager")
 
 
+@pytest.mark.full
 @stock_device
 @pytest.mark.parametrize("in_a_body", [False, True])
 def test_export_takes_a_transform_only_inside_a_body(in_a_body):
@@ -225,6 +229,7 @@ def test_export_takes_a_transform_only_inside_a_body(in_a_body):
             torch.export.export(model, (xs,))
 
 
+@pytest.mark.full
 def test_an_if_on_a_tensor_in_the_body():
     def program(ops, vmap, xs):
         def step(_, h):

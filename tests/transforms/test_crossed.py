@@ -23,8 +23,8 @@ def covering(columns, count, seed):
 def cells():
     """Lowered, `--full` has each transform with each operator and with each step."""
     columns = TRANSFORMS, OPERATORS, STEPS
-    default = [(*row, LOWERED) for row in covering(columns, 6 if ON_XLA else 18, 0)]
-    default += [(*row, "tuned") for row in covering(columns, 1 if ON_XLA else 3, 1)]
+    default = [(*row, LOWERED) for row in covering(columns, 4 if ON_XLA else 12, 0)]
+    default += [(*row, "tuned") for row in covering(columns, 0 if ON_XLA else 1, 1)]
     more = [(t, *row, LOWERED) for seed, t in enumerate(TRANSFORMS) for row in covering(columns[1:], 9, seed)]
     more += [(t, *row, "tuned") for seed, t in enumerate(TRANSFORMS) for row in covering(columns[1:], 2, seed)]
     if not ON_XLA:
@@ -42,7 +42,7 @@ def test_transform(transform, operator, step, target):
 
 def checked():
     rows = covering((OPERATORS, [step for step in STEPS if step not in NOT_CALCULUS]), len(OPERATORS), 0)
-    return [pytest.param(*row, marks=() if row[0] == "fori_loop" and not ON_XLA else pytest.mark.full) for row in rows]
+    return [pytest.param(*row, marks=() if row[0] == "cond" else pytest.mark.full) for row in rows]
 
 
 @pytest.mark.parametrize(("operator", "step"), checked())

@@ -120,6 +120,7 @@ def test_a_kept_program_follows_each_call_s_graph():
     assert len(ran) >= 4 and (ON_XLA or "cpp" in ran or "inductor" in ran)
 
 
+@pytest.mark.full
 def test_a_graph_that_no_guard_can_read_is_traced_in_each_call():
     args = arguments()
     with pytest.warns(UserWarning, match="custom `Function` from before the loop"):

@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import DEVICE, ON_XLA
+from harness import DEVICE
 from torch import func
 from torch.autograd import forward_ad
 from torch.autograd.function import once_differentiable
@@ -212,12 +212,12 @@ def orders(value, inputs, count):
     return found
 
 
-@pytest.mark.parametrize("name", [pytest.param(n, marks=[pytest.mark.full] * ON_XLA) for n in BODIES])
+@pytest.mark.parametrize("name", BODIES)
 def test_second_order(name):
     agree(lambda ops, _, w, x: orders(loop(ops, BODIES[name], w, x), (w, x), 2), leaves())
 
 
-@pytest.mark.parametrize("name", [pytest.param(n, marks=[pytest.mark.full] * ON_XLA) for n in BODIES])
+@pytest.mark.parametrize("name", BODIES)
 def test_forward_mode(name):
     def program(ops, _, w, x):
         with forward_ad.dual_level():

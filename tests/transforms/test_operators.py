@@ -5,7 +5,6 @@ import random
 import plain
 import pytest
 import torch
-from harness import DEVICE
 from sweep.sweep_table import TABLE
 from torch import func
 from torch.utils import _pytree as pytree
@@ -27,7 +26,7 @@ KINDS = {
     "jvp": lambda f, vmap, x: func.jvp(f, (x,), (x.flip(-1),)),
     "vmap_of_grad": lambda f, vmap, x: vmap(func.grad_and_value(f))(torch.stack([x, x.flip(-1)])),
 }
-SAMPLE = random.Random(0).sample([(entry, kind) for entry in TABLE for kind in KINDS], 12 if DEVICE == "cpu" else 0)
+SAMPLE = random.Random(0).sample([(entry, kind) for entry in TABLE for kind in KINDS], 6)
 
 
 @pytest.mark.usefixtures("float64")

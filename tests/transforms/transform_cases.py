@@ -201,7 +201,8 @@ def _total(f):
 
 
 def _pushed(f):
-    return lambda w, x: func.jvp(f, (w, x), (w.cos(), x.sin()))[1]
+    # Dynamo fails on a view of a dual tensor that is itself a view, with or without a loop.
+    return lambda w, x: func.jvp(f, (w, x.clone()), (w.cos(), x.sin()))[1]
 
 
 def _forward_ad(f, vmap, w, xs):
@@ -223,7 +224,7 @@ def _backward_of_vmap(f, vmap, w, xs):
 TRANSFORMS = {
     "grad": lambda f, vmap, w, xs: func.grad_and_value(_total(f), (0, 1))(w, xs[0]),
     "jacrev": lambda f, vmap, w, xs: func.jacrev(f, (0, 1))(w, xs[0]),
-    "jvp": lambda f, vmap, w, xs: func.jvp(f, (w, xs[0]), (w.cos(), xs[1])),
+    "jvp": lambda f, vmap, w, xs: func.jvp(f, (w, xs[0].clone()), (w.cos(), xs[1])),
     "jacfwd": lambda f, vmap, w, xs: func.jacfwd(f, (0, 1))(w, xs[0]),
     "forward_ad": _forward_ad,
     "double_backward": _double_backward,
