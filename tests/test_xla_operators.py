@@ -93,7 +93,7 @@ OPERATORS = {
 # torch_xla computes these, or their backward, on the CPU.
 REFUSED = {
     *("adaptive_max_pool3d", "adaptive_avg_pool2d", "grid_sample", "median", "logcumsumexp", "searchsorted", "windows"),
-    *("masked_scatter", "embedding_bag", "cdist", "fft", "stft", "slogdet", "cholesky", "solve", "inverse"),
+    *("masked_scatter", "embedding_bag", "cdist", "fft", "stft", "slogdet", "cholesky"),
     *("matrix_exp", "max_pool2d_dilated"),
 }
 QUICK = {"max_pool3d", "quantile", "cummax", "views_in_place", "rows_by_rank", "slogdet", "max_pool2d_dilated"}

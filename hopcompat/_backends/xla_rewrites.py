@@ -14,7 +14,7 @@ from torch.overrides import TorchFunctionMode
 from torch_xla.debug import metrics
 
 from hopcompat import _compat
-from hopcompat._backends import xla_gamma, xla_quantization
+from hopcompat._backends import xla_gamma, xla_quantization, xla_solvers
 from hopcompat._errors import TraceError, fail
 
 aten = torch.ops.aten
@@ -69,6 +69,7 @@ REWRITES: dict[Any, Callable[..., Any]] = {
     aten._weight_norm_interface_backward.default: _weight_norm_backward,
     **xla_gamma.REWRITES,
     **xla_quantization.REWRITES,
+    **xla_solvers.REWRITES,
 }
 
 
