@@ -455,6 +455,12 @@ class TestExport:
         for _ in range(2):
             assert_same(module(xs), twin(xs))
 
+    @pytest.mark.parametrize("function", [from_empty, decay], ids=name)
+    def test_torch_s_own_export_warns_of_what_it_forgets(self, function):
+        with pytest.warns(UserWarning) as caught:
+            torch.export.export(stateful(function).to(DEVICE), (torch.randn(5, 4, 3).to(DEVICE),))
+        assert any("The exported program forgets that" in str(warning.message) for warning in caught)
+
     def test_a_dynamic_length(self):
         class Net(Model):
             def __init__(self):

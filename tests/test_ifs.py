@@ -176,12 +176,12 @@ def test_ten_ifs_cost_few_traces(capsys):
                 h = doubled + x[k]
             else:
                 h = h - 1
-        return h
+        return h + torch.stack([value.sin() if value > 0 else -value for value in x]).prod()
 
     xs = torch.randn(6, 10)
     with hc.lowered():
         actual = hc.map(body, xs.to(DEVICE))
-    assert capsys.readouterr().out.count("ran") <= 3
+    assert capsys.readouterr().out.count("ran") <= 4
     assert_same(actual, torch.stack([body(x) for x in xs]))
 
 

@@ -28,6 +28,7 @@ from hopcompat._errors import is_library, user_line
 
 # Runs a span, given as a function
 Runner = Callable[[Callable[[], object], Span], object]
+_Found = tuple[Source, ast.FunctionDef] | None
 
 _MACHINERY = ("hopcompat.", "torch._", "torch.overrides", "torch.nn.modules.module", "torch.utils.", "contextlib")
 _thread = threading.local()
@@ -93,9 +94,9 @@ class Regions:
         self._wrapped = _found_at(user_line())
         self._failed: set[Span] = set()
         self._originals: dict[FunctionType, CodeType] = {}
-        self._trusted: set[CodeType] = set()  # the rewritten ones
+        self._trusted: list[CodeType] = []  # the rewritten ones
         self._searched: set[Source] = set()
-        self._known: dict[tuple[CodeType, int], tuple[Source, ast.FunctionDef] | None] = {}
+        self._known: dict[tuple[int, int], tuple[CodeType, _Found]] = {}  # by the id of the code, and the line
         self.doubts: list[Span] = []  # those that left a variable unset, or made a Python number a traced one
 
     def place(self, path: Path) -> None:
@@ -132,14 +133,14 @@ class Regions:
                 if span not in self._failed and not _is_covered(span, self._wrapped):
                     yield span
 
-    def _function(self, frame: FrameType) -> tuple[Source, ast.FunctionDef] | None:
+    def _function(self, frame: FrameType) -> _Found:
         if frame.f_code.co_name.startswith("<") or str(frame.f_globals.get("__name__")).startswith(_MACHINERY):
             return None
-        if (key := (frame.f_code, frame.f_lineno)) not in self._known:
-            self._known[key] = self._looked_up(frame)
-        return self._known[key]
+        if (key := (id(frame.f_code), frame.f_lineno)) not in self._known:
+            self._known[key] = frame.f_code, self._looked_up(frame)
+        return self._known[key][1]
 
-    def _looked_up(self, frame: FrameType) -> tuple[Source, ast.FunctionDef] | None:
+    def _looked_up(self, frame: FrameType) -> _Found:
         code = frame.f_code
         source = spans.source_of(frame)
         function = None if source is None else source.function_at(frame.f_lineno)
@@ -167,7 +168,7 @@ class Regions:
                 code = function.__code__
                 if source.holds(code, runners):
                     self._originals[function], function.__code__ = code, rewritten(code)
-                    self._trusted.update(spans.codes_in(function.__code__))
+                    self._trusted += spans.codes_in(function.__code__)
 
     def restore(self) -> None:
         while self._originals:
@@ -183,9 +184,8 @@ def _found_at(line: str) -> set[Span]:
 
 def _is_covered(span: Span, others: set[Span]) -> bool:
     """Sides that join only where those of a larger region do gain nothing."""
-    return any(
-        other != span and other.contains(span) and (other.end, other.loop) == (span.end, span.loop) for other in others
-    )
+    larger = [other for other in others if other != span and other.contains(span) and not other.is_each_choice]
+    return not span.is_each_choice and any((other.end, other.loop) == (span.end, span.loop) for other in larger)
 
 
 def _frames(root: FrameType) -> Iterator[FrameType]:

@@ -16,7 +16,6 @@ from typing import NamedTuple
 NAME = "hopcompat_span"
 
 _SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef, ast.Lambda)
-_NEED_THEIR_FRAME = frozenset({"super", "locals", "vars", "eval", "exec"})
 
 
 class Span(NamedTuple):
@@ -25,6 +24,7 @@ class Span(NamedTuple):
     end: tuple[int, int]
     loop: tuple[int, int] | None  # the start of the innermost loop around it
     disposable: frozenset[str]  # the local variables that it assigns, if reading an unset one is sure to be noticed
+    is_each_choice: bool = False  # If so, not the statement but each conditional expression in it is a function.
 
     def contains(self, other: Span) -> bool:
         return self.source is other.source and self.start <= other.start and other.end <= self.end
@@ -88,10 +88,10 @@ def _parsed(filename: str, text: str) -> Source | None:
 
 
 @functools.lru_cache(maxsize=64)
-def _compiled(source: Source, statements: tuple[ast.stmt, ...], flags: int) -> frozenset[CodeType]:
+def _compiled(source: Source, statements: tuple[ast.stmt, ...], flags: int) -> list[CodeType]:
     flags |= ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
     module = ast.Module(list(statements), [])
-    return frozenset(codes_in(compile(module, source.filename, "exec", flags, dont_inherit=True)))
+    return list(codes_in(compile(module, source.filename, "exec", flags, dont_inherit=True)))
 
 
 def _future_flags(code: CodeType) -> int:
@@ -134,11 +134,27 @@ def around(source: Source, function: ast.FunctionDef, line: int) -> list[Span]:
     levels = levels if joins_early else levels[-1:]
     for depth, (owner, block, first, last) in enumerate(levels):
         loop = next((_start(o) for o, *_ in levels[depth:] if isinstance(o, (ast.For, ast.While))), None)
+        if joins_early and not depth and first == last and _has_many_choices(block[first]):
+            spans.append(Span(source, _start(block[first]), _end(block[first]), loop, frozenset(), True))
         for run in block[first : last + 1], block[first:]:
             if _can_leave(run, owner, block) and not _is_elif(owner, block) and (joins_early or run[-1] is block[-1]):
                 disposable = _assigned(run) - shared if can_dispose else frozenset()
                 spans.append(Span(source, _start(run[0]), _end(run[-1]), loop, disposable))
     return list(dict.fromkeys(spans))
+
+
+def _has_many_choices(statement: ast.stmt) -> bool:
+    """Whether it is a simple statement with several conditional expressions, or with one in a comprehension."""
+    nodes = list(ast.walk(statement))
+    choices = sum(isinstance(node, ast.IfExp) for node in nodes)
+    if any(_blocks(statement)) or any(_needs_its_frame(node) or isinstance(node, ast.NamedExpr) for node in nodes):
+        return False
+    return choices > 1 or (choices == 1 and any(isinstance(node, ast.comprehension) for node in nodes))
+
+
+def _needs_its_frame(node: ast.AST) -> bool:
+    is_named = isinstance(node, ast.Name) and node.id in ("super", "locals", "vars", "eval", "exec")
+    return is_named or isinstance(node, (ast.Yield, ast.YieldFrom, ast.Await, ast.Global, ast.Nonlocal))
 
 
 def _tells_stand_ins(node: ast.AST) -> bool:
@@ -183,9 +199,7 @@ def _can_leave(run: Sequence[ast.stmt], owner: ast.AST, block: list[ast.stmt]) -
     """Whether the statements mean the same in a function of their own."""
     is_tail = run[-1] is block[-1]
     for node in _own_nodes(run):
-        if isinstance(node, (ast.Yield, ast.YieldFrom, ast.Await, ast.Global, ast.Nonlocal)):
-            return False
-        if isinstance(node, ast.Name) and node.id in _NEED_THEIR_FRAME:
+        if _needs_its_frame(node):
             return False
         if isinstance(node, ast.Return) and not (is_tail and isinstance(owner, ast.FunctionDef)):
             return False
@@ -253,8 +267,10 @@ class _Wrapper:
             return []
         ends = {_end(statement): position for position, statement in enumerate(block)}
         spans = [span for span in self._spans if span.start == _start(block[0]) and span.end in ends]
-        span = max((span for span in spans if span not in done), key=lambda span: span.end, default=None)
-        if span is None:
+        whole = [span for span in spans if span not in done and not span.is_each_choice]
+        if (span := max(whole, key=lambda span: span.end, default=None)) is None:
+            for choices in (span for span in spans if span.is_each_choice):
+                _Choices(_token(self._spans.index(choices))).visit(block[0])
             if not isinstance(block[0], _SCOPES):
                 self.visit_blocks(block[0])
             return [block[0], *self._wrapped(block[1:], ())]
@@ -278,6 +294,18 @@ class _Wrapper:
                 setattr(node, attribute, value)
         statements[1].body += body  # type: ignore[attr-defined]
         return statements
+
+
+class _Choices(ast.NodeTransformer):
+    def __init__(self, token: bytes) -> None:
+        self._token = token
+
+    def visit_IfExp(self, node: ast.IfExp) -> ast.expr:
+        call = ast.parse(f"{self._token!r}.__call__(lambda: 0)", mode="eval").body
+        for part in ast.walk(call):
+            ast.copy_location(part, node)
+        call.args[0].body = node  # type: ignore[attr-defined]
+        return call
 
 
 class _Unnested(ast.NodeTransformer):

@@ -104,11 +104,11 @@ def _assign(slot: Slot, form: Form, tensors: Iterator[Tensor]) -> None:
     if is_lost and slot.is_buffer and same_type(slot.get(), value):
         export_buffers.assign(slot.get(), value, slot.set)
         return
-    if is_lost and form.kinds:
+    if is_lost and (form.kinds or slot.is_buffer):
+        what = "the type of the buffer" if slot.is_buffer else "the Python number"
         warnings.warn(
-            f"A loop or branch changes the Python number `{slot.name}`. The exported program starts every call from "
-            "the value that it had, and the model is left without one. `hopcompat.export` checks that this is right, "
-            "and leaves the model as it was.",
+            f"A loop or branch changes {what} `{slot.name}`. The exported program forgets that, and the model may be "
+            "left without a value there. `hopcompat.export` checks that no later call reads it, and changes nothing.",
             stacklevel=2,
         )
     slot.set(value)
