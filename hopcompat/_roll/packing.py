@@ -177,7 +177,7 @@ def widest(first: Type, second: Type, name: str) -> Type:
         (_, narrow), (leaf, wide) = sorted(zip((a, b), next(pairs)), key=_width)
         if narrow != wide and (NUMBER not in (a, b) or not torch.can_cast(narrow.dtype, wide.dtype)):
             raise problem
-        leaves.append(leaf)  # type: ignore[arg-type]
+        leaves.append(leaf)
         specs.append(wide)
     return Type(Form(first.form.structure, tuple(leaves)), tuple(specs))
 

@@ -60,7 +60,7 @@ class Range(Counted):
     def of(self, positions: Range | Tensor) -> Range | Tensor:
         """The numbers at these positions."""
         if isinstance(positions, Tensor):
-            return self.at(positions)  # type: ignore[no-any-return]
+            return self.at(positions)
         return Range(self.at(positions.start), self.step * positions.step, positions.count)
 
     def rows(self, positions: Range | Tensor, device: torch.device) -> Packed:
@@ -240,7 +240,7 @@ def _zip(*iterables: Any, strict: bool = False) -> Counted | Iterator[Any]:
 def _reversed(sequence: Any) -> Counted | Iterator[Any]:
     if isinstance(sequence, Tensor):
         sequence = reversed(sequence)  # torch flips it, which copies.
-        return sequence  # type: ignore[no-any-return]
+        return sequence
     inner = counted(sequence)
     return reversed(plain(sequence)) if inner is None else inner.reversed()
 

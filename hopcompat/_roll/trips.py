@@ -18,6 +18,8 @@ from hopcompat._roll.scans import Values
 from hopcompat._roll.sites import FLAG, Growing, Notes, Site, Subscript
 from hopcompat._roll.variables import UNBOUND, Variables, shown
 
+# (the item, the rows of subscripts) -> nothing
+Body = Callable[[Any, Any], object]
 State = dict[str, Packed]
 
 
@@ -40,7 +42,7 @@ class HasNoTensors(Unrollable):
 @dataclass
 class Trip:
     site: Site
-    body: Callable[[Any, Any], object]
+    body: Body
     device: torch.device
     lists: tuple[Growing, ...]
     shared: tuple[str, ...]  # variables that keep their object, and so are no carries

@@ -32,8 +32,8 @@ class _Hoister(ast.NodeTransformer):
         self.definitions: list[ast.stmt] = []
 
     def visit(self, node: ast.AST) -> ast.AST:
-        if _is_summed(node):
-            node.args[0] = ast.copy_location(ast.ListComp(node.args[0].elt, node.args[0].generators), node.args[0])
+        if isinstance(node, ast.Call) and _is_summed(node) and isinstance(summed := node.args[0], ast.GeneratorExp):
+            node.args[0] = ast.copy_location(ast.ListComp(summed.elt, summed.generators), summed)
         if isinstance(node, ast.ListComp) and _can_move(node):
             return self._comprehension(node)
         if isinstance(node, ast.Lambda) and not syntax.read([node.args]) and any(map(_is_loop, ast.walk(node))):

@@ -81,7 +81,7 @@ def _filled(block: list[ast.stmt], like: ast.AST) -> list[ast.stmt]:
         original = node.test.value.node  # type: ignore[attr-defined]
         for inner, new in zip(list(syntax.blocks(original)), (node.body, node.orelse)):
             inner[:] = _filled(new, original)
-        return original  # type: ignore[no-any-return]
+        return original
 
     return [fill(node) for node in block]
 
@@ -125,7 +125,7 @@ def _flow_outline(block: list[ast.stmt], twins: dict[ast.stmt, ast.stmt]) -> lis
         if not inner:
             return [_assignment([node])]
         # The parts of a `try` or a `match` may each run or not, and hand over to another at any point.
-        anything = [ast.If(_reading([node]), [*part, ast.Expr(_reading([node]))], []) for part in inner]
+        anything: list[ast.stmt] = [ast.If(_reading([node]), [*part, ast.Expr(_reading([node]))], []) for part in inner]
         return [ast.While(_reading([node]), anything, [])] if not jumps_in([node]) else [*anything]
 
     return [new for node in block for new in outline(node)]

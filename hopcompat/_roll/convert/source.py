@@ -69,7 +69,7 @@ def _definitions(text: str) -> dict[tuple[str, int], list[tuple[Definition, str 
 
     def visit(node: ast.AST, class_name: str | None) -> None:
         if isinstance(node, ast.FunctionDef):
-            first = min(part.lineno for part in (node, *node.decorator_list))
+            first = min([node.lineno, *(decorator.lineno for decorator in node.decorator_list)])
             found.setdefault((node.name, first), []).append((node, class_name))
         elif isinstance(node, ast.Lambda):
             found.setdefault(("<lambda>", node.lineno), []).append((node, class_name))

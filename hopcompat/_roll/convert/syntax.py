@@ -90,7 +90,7 @@ def read(nodes: Iterable[ast.AST]) -> set[str]:
 
 
 def declared(body: Iterable[ast.AST], kind: type[ast.Global | ast.Nonlocal]) -> set[str]:
-    return {name for node in own_nodes(body) if isinstance(node, kind) for name in node.names}  # type: ignore[attr-defined]
+    return {name for node in own_nodes(body) if isinstance(node, kind) for name in node.names}
 
 
 def blocks(node: ast.AST) -> Iterator[list[ast.stmt]]:

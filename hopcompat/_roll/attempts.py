@@ -1,0 +1,220 @@
+"""One attempt to run the rest of a loop as a `scan` or a `while_loop`. If its trace fails, all is as it was."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+from hopcompat import _compat
+from hopcompat._capture.numbers import Number, as_tensor
+from hopcompat._capture.session import current_session
+from hopcompat._operators.while_loop import while_loop
+from hopcompat._roll import aliases, outcomes, sequences, slices, zeros
+from hopcompat._roll.items import Items, Run
+from hopcompat._roll.packing import BARE_TENSOR, Opaque, Packed, Unrollable, unpack
+from hopcompat._roll.plans import MOST_APART, Plan
+from hopcompat._roll.scans import Values, scan
+from hopcompat._roll.sequences import Count, Counted, Range
+from hopcompat._roll.sites import Notes, Site
+from hopcompat._roll.trips import Body, State, Trip
+from hopcompat._roll.variables import UNBOUND, Variables
+
+# A loop that may end early and fills a list runs in scans of this length, then twice that, and so on.
+FIRST_STRETCH = 64
+
+
+@dataclass
+class Attempt:
+    _site: Site
+    _body: Body
+    _sequence: Counted
+    _finders: Sequence[slices.Finder]
+    _variables: Variables
+    _device: torch.device
+    _plan: Plan
+    _ends_on_tensor: bool
+    done: int  # how many trips have run
+    is_finishing: bool = False  # An operator has run, so that a failure must not lead to another attempt.
+
+    def run(self) -> str:
+        """Returns the operator's name."""
+        count = self._sequence.count
+        has_rows = bool(sequences.tensors_of(self._sequence) or self._site.subscripts)
+        is_open = count is None or type(count) is Number
+        if (is_open or (self._site.going is not None and not has_rows)) and not self._variables.lists:
+            self._as_while_loop()
+            return "while_loop"
+        self._as_scans()
+        return "scan"
+
+    @contextlib.contextmanager
+    def _emptied(self) -> Iterator[tuple[Trip, State]]:
+        """While an operator runs, the variables are unbound: a guard must not take their values for constants."""
+        site, variables = self._site, self._variables
+        lists = tuple(variables.lists)
+        grown = [growing.name for growing in lists]
+        for name, value in variables.every().items():
+            if type(value) is Items and name not in grown and not value.has_runs:
+                variables[name] = value.plain()
+        carry, shared = {}, set(self._plan.shared)
+        for name, value in variables.state([name for name in site.carried if name not in shared]).items():
+            try:
+                carry[name] = variables.pack(name, value)
+            except Opaque:
+                shared.add(name)
+        must_roll = self._ends_on_tensor or isinstance(self._sequence.count, torch.SymInt)
+        notes = Notes() if outcomes.current.in_trip else None
+        trip = Trip(site, self._body, self._device, lists, tuple(sorted(shared)), self.done > 0, must_roll, notes)
+        with variables.restoring():
+            for name in (*grown, *[name for name in site.assigned if name not in shared]):
+                variables[name] = UNBOUND
+            yield trip, carry
+
+    def _add_first_values(self, trip: Trip, carry: State) -> None:
+        """Zeros for the variables that have no value yet. A scan without steps gives their types."""
+        if all([name in carry or name in trip.shared for name in self._site.carried]):
+            return
+        rows = {"item": self._sequence.rows(Range(self.done, 1, 0), self._device)}
+        empty = scan(trip.first_values, self._body, carry, rows)[1]
+        if (session := current_session()) is not None:
+            del session.inner[-1:]  # `explain` would show it as a loop.
+        carry.update({name: packed.map(lambda rows: rows.new_zeros(rows.shape[1:])) for name, packed in empty.items()})
+
+    def _start_from_zeros(self, trip: Trip, carry: State, rows: Values, blanks: dict[str, object]) -> State:
+        """Returns those zeros that are no carries, since the trips write to them."""
+        known = self._plan.zeros
+        assert known is not None
+        key = *blanks, *[(tensor.shape[1:], tensor.dtype) for packed in rows.values() for tensor in packed.tensors]
+        if _compat.is_tracing() or (types := known.get(key)) is None:
+            first = {name: packed.map(lambda tensor: tensor[0]) for name, packed in rows.items()}
+            found = zeros.types_of(lambda: trip.results(carry, first, blanks))
+            types = {name: found[name] for name in blanks if name in found}
+            known.update({} if _compat.is_tracing() else {key: types})
+        start = {name: like.zeros() for name, like in types.items()}
+        trip.blanks = {name: blanks[name] for name in types}
+        carry.update({name: packed for name, packed in start.items() if name not in trip.shared})
+        self._variables.assign(written := {name: packed for name, packed in start.items() if name in trip.shared})
+        return written
+
+    def _finish(self, trip: Trip, final: State, is_last: bool = True) -> None:
+        """A number that nothing reads is not fetched from the device."""
+        site, self.is_finishing = self._site, True
+        if trip.notes is not None:
+            aliases.tie(trip.notes, final)
+        wanted = site.read_after | {site.going}
+        self._variables.assign({name: value for name, value in final.items() if name in wanted or not is_last})
+
+    def _as_while_loop(self) -> None:
+        sequence, device, count = self._sequence, self._device, self._sequence.count
+        if sequences.tensors_of(sequence):
+            raise Unrollable("It zips a tensor with a range that ends on a tensor. Index the tensor in its body.")
+        with self._emptied() as (trip, carry):
+            self._add_first_values(trip, carry)
+            first, second = (self._variables.pack("item", sequence.at(self.done + i)) for i in (0, 1))
+            steps = [b - a for a, b in zip(first.tensors, second.tensors)]
+            left = None if count is None else as_tensor(count - self.done, device)
+            counting = _Counting(trip, steps)
+            final = while_loop(counting.goes_on, counting, (carry, first, left))[0]
+        self._finish(trip, final)
+
+    def _as_scans(self) -> None:
+        count = self._sequence.count
+        if self._site.going is None or _compat.is_tracing():
+            if (count is None or type(count) is Number) and outcomes.is_only_listing():
+                count = self.done + FIRST_STRETCH
+            elif count is None or type(count) is Number:
+                raise Unrollable(
+                    "It fills a list, and nothing bounds that list's length, as one graph needs. Write it as "
+                    "`for _ in range(limit)` with a `break`."
+                )
+            self._as_scan(sequences.at_least_zero(count - self.done), is_last=True)
+            return
+        length = FIRST_STRETCH
+        while self._variables[self._site.going] and self.done != count:
+            is_last = count is not None and count - self.done < 2 * length
+            length = count - self.done if is_last else length
+            self._as_scan(length, is_last)
+            self.done, length = self.done + length, 2 * length
+            self.is_finishing = False
+
+    def _as_scan(self, length: Count, is_last: bool) -> None:
+        site, device = self._site, self._device
+        trips = Range(self.done, 1, length)
+        found = slices.find(site, self._finders, self._sequence, trips) if self._plan.has_slices else {}
+        rows: Values = {}
+        positions: Range | Tensor = Range(0, 1, length)
+        if padding := _padding(length):
+            numbers = torch.arange(length + padding, device=device)
+            positions, rows["is_real"] = numbers.clamp(max=length - 1), Packed([numbers < length], BARE_TENSOR)
+        rows["item"] = self._sequence.rows(trips.of(positions), device)
+        rows.update({n: part.rows.rows(positions, device) for n, part in found.items() if not part.subscript.collector})
+        starts = {
+            name: self._variables[name] for name in site.carried if self._plan.zeros is not None and not self.done
+        }
+        with self._emptied() as (trip, carry):
+            trip.bases = {number: (part.base, part.subscript) for number, part in found.items()}
+            trip.may_be_skipped, written = site.going is not None, {}
+            if blanks := {name: value for name, value in starts.items() if zeros.is_blank(value)}:
+                written = self._start_from_zeros(trip, carry, rows, blanks)
+            self._add_first_values(trip, carry)
+            final, outputs = scan(trip, self._body, carry, rows)
+        self._finish(trip, {**final, **written}, is_last)
+        targets = {part.subscript.collector: part for part in found.values()}
+        for growing in trip.lists:
+            if (growing.name, "rows") in outputs:
+                run = _flattened(growing.name, outputs, padding, final)
+                if growing.name in targets:
+                    slices.write(targets[growing.name], run)
+                else:
+                    self._variables.extend(growing, [run], final)
+
+
+def _padding(length: Count) -> int:
+    """How many idle trips make a dynamic length at least 2. Export assumes that of a size, and cannot scan none."""
+    if not isinstance(length, torch.SymInt) or not _compat.is_exporting():
+        return 0
+    return next((extra for extra in range(MOST_APART + 2) if statically_known_true(length + extra >= 2)), 2)
+
+
+def _flattened(name: str, outputs: Values, padding: int, final: State) -> Run:
+    """From the items of each trip to all items."""
+
+    def flat(tensor: Tensor) -> Tensor:
+        return tensor.squeeze(1) if statically_known_true(tensor.shape[1] == 1) else tensor.flatten(0, 1)
+
+    rows, mask, holder = (outputs.get((name, part)) for part in ("rows", "mask", "holder"))
+    assert rows is not None
+    run = Run(rows.map(flat), None if mask is None else flat(mask.tensors[0]))
+    if padding and mask is None:
+        run.idle = 0, padding * rows.tensors[0].shape[1]
+    elif holder is not None and (last := final.get(unpack(holder, ""))) is not None:
+        run.lend(-1, last)
+    return run
+
+
+class _Counting:
+    """The body and the test of a `while_loop` over ranges."""
+
+    def __init__(self, trip: Trip, steps: list[Tensor]) -> None:
+        self.trip, self.steps = trip, steps
+
+    @property
+    def __code__(self) -> Any:
+        """`hopcompat.compile` tells loops apart by this."""
+        return self.trip.body.__code__
+
+    def __call__(self, carry: State, item: Packed, left: Tensor | None) -> tuple[State, Packed, Tensor | None]:
+        carry = self.trip(carry, {"item": item})[0]
+        following = Packed([number + step for number, step in zip(item.tensors, self.steps)], item.form)
+        return carry, following, None if left is None else left - 1
+
+    def goes_on(self, carry: State, item: Packed, left: Tensor | None) -> Tensor:
+        going = self.trip.site.going
+        flags = ([] if going is None else [carry[going].tensors[0]]) + ([] if left is None else [left > 0])
+        return flags[0] & flags[-1] if flags else torch.ones((), dtype=torch.bool, device=self.trip.device)
