@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
 # What `module(x)` runs, unless a tracer has put its own function there, and what that runs in turn
-MODULE_CALL = nn.Module._wrapped_call_impl
+MODULE_CALL: Any = nn.Module._wrapped_call_impl
 MODULE_CALL_WITH_HOOKS = nn.Module._call_impl
 
 

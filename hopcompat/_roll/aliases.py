@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import collections
 from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
 
 from torch import Tensor
 
@@ -50,7 +51,7 @@ def _unwritten_ties() -> list[tuple[str, Tensor]]:
     return [(name, tensor) for name, tensor, _ in ties]
 
 
-def note_side(notes: Notes, results: Mapping[object, Packed]) -> None:
+def note_side(notes: Notes, results: Mapping[Any, Packed]) -> None:
     """As a side of an `if`, or a nested trip, ends: which results and which outside tensors have two names."""
     session, ties = active_session(), _unwritten_ties()
     held = [(key, tensor) for key, packed in results.items() for tensor in _tensors(packed)]
@@ -65,7 +66,7 @@ def note_side(notes: Notes, results: Mapping[object, Packed]) -> None:
             notes.tied.add(key)
 
 
-def tie(notes: Notes, results: Mapping[object, Packed]) -> None:
+def tie(notes: Notes, results: Mapping[Any, Packed]) -> None:
     """After the `if` or the loop, for the trip or the side around it to check."""
     pairs = [(key, tensor) for key in notes.tied & results.keys() for tensor in _tensors(results[key])]
     if outcomes.current.ties is not None:

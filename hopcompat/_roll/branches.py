@@ -12,7 +12,7 @@ from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from hopcompat import _compat
 from hopcompat._assertions import ensure
-from hopcompat._capture.numbers import Number
+from hopcompat._capture.numbers import Number, as_tensor
 from hopcompat._capture.session import current_session
 from hopcompat._capture.variables import Role
 from hopcompat._errors import CarryError, HopCompatError
@@ -34,7 +34,7 @@ def truth(value: Any) -> Flag:
     if type(value) is Number:
         value = value.tensor
     elif isinstance(value, torch.SymBool) and free_unbacked_symbols(value):
-        value = torch.scalar_tensor(value, dtype=torch.bool)
+        value = as_tensor(value, torch.device("cpu"))
     if not isinstance(value, Tensor) or value.numel() != 1:
         return bool(value)
     return value.reshape(()) if value.dtype == torch.bool else value.reshape(()) != 0
@@ -52,10 +52,10 @@ def branch(number: int, flag: Flag, first: Side, second: Side) -> None:
     site = sites[number]
     if isinstance(flag, Tensor):
         set_by_tensors.update(site.breaks)
-    if not is_traced(flag):
+    if not isinstance(flag, Tensor) or not _compat.is_tracing():
         first() if flag else second()
     elif site.raises[0] is not None:
-        ensure(negated(flag), f"The code at {site.line} ran `{site.raises[0]}`.")
+        ensure(~flag, f"The code at {site.line} ran `{site.raises[0]}`.")
         second()
     elif site.raises[1] is not None:
         ensure(flag, f"The code at {site.line} ran `{site.raises[1]}`.")
@@ -85,7 +85,7 @@ def choose(
     while True:
         notes.is_settled = False
         try:
-            results = cond(flag, *sides)
+            results = cond(flag, sides[0], sides[1])
             break
         except _Widened:
             continue

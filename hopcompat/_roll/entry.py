@@ -119,7 +119,8 @@ def _twin(module: nn.Module, policy: Policy) -> nn.Module:
     methods = {name: inspect.getattr_static(kind, name) for name in names}
     members = {name: _rolling(method, policy) for name, method in methods.items() if type(method) is FunctionType}
     identity = {"__module__": kind.__module__, "__qualname__": kind.__qualname__, "__doc__": kind.__doc__}
-    subclass = type(kind)(kind.__name__, (_Twin, kind), {**identity, **members, "rolled_from": (kind, policy)})
+    metaclass: Any = type(kind)
+    subclass = metaclass(kind.__name__, (_Twin, kind), {**identity, **members, "rolled_from": (kind, policy)})
     twin = object.__new__(subclass)
     twin.__dict__ = vars(module)
     return cast(nn.Module, twin)

@@ -53,7 +53,8 @@ def setting(**values: object) -> Iterator[None]:
 @contextlib.contextmanager
 def collecting() -> Iterator[dict[Site, Outcome]]:
     """In here a loop that stays Python is listed, and gives no warning."""
-    with setting(outcomes=(outcomes := {})):
+    outcomes: dict[Site, Outcome] = {}
+    with setting(outcomes=outcomes):
         yield outcomes
 
 

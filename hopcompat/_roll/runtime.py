@@ -73,8 +73,9 @@ def reach(function: Any) -> Any:
     if kind is BuiltinFunctionType or kind is type:
         return _builtin(function)
     if kind is functools.partial:
-        if function is builtins.min or function is builtins.max:  # Export has put these in their place.
-            return _builtin(function.keywords["real_callable"]) if outcomes.current.in_trip else function
+        # Export puts functions of its own in the place of `min` and `max`.
+        if outcomes.current.in_trip and id(function) in (id(builtins.min), id(builtins.max)):
+            return _builtin(function.keywords["real_callable"])
         return functools.partial(reach(function.func), *function.args, **function.keywords)
     call = getattr(kind, "__call__", None)  # noqa: B004
     if type(call) is FunctionType and _is_users(call):

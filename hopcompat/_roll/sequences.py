@@ -23,7 +23,7 @@ Count = Any
 
 
 class Counted:
-    count: Count | None  # None if it has no end
+    count: Count  # None if it has no end
     ends_on_tensor = False
 
     def at(self, position: Count) -> Any:
@@ -51,7 +51,7 @@ class Counted:
 class Range(Counted):
     start: Count
     step: Count
-    count: Count | None
+    count: Count
     ends_on_tensor: bool = False
 
     def at(self, position: Count) -> Count:
@@ -239,8 +239,7 @@ def _zip(*iterables: Any, strict: bool = False) -> Counted | Iterator[Any]:
 
 def _reversed(sequence: Any) -> Counted | Iterator[Any]:
     if isinstance(sequence, Tensor):
-        sequence = reversed(sequence)  # torch flips it, which copies.
-        return sequence
+        return reversed(sequence)  # torch flips it, which copies.
     inner = counted(sequence)
     return reversed(plain(sequence)) if inner is None else inner.reversed()
 

@@ -14,11 +14,11 @@ from hopcompat import _compat
 from hopcompat._compat.roll import has_views
 from hopcompat._roll.items import Items, Run
 from hopcompat._roll.packing import Packed, unpack
-from hopcompat._roll.sequences import Counted, Range, Rows, rows_of, window
+from hopcompat._roll.sequences import Count, Counted, Range, Rows, rows_of, window
 from hopcompat._roll.sites import Site, Subscript
 
 # (a value of the loop's index) -> what is indexed, and by what
-Finder = Callable[[Any], tuple[object, object]]
+Finder = Callable[[Any], tuple[object, Count]]
 
 
 class Slice(NamedTuple):

@@ -68,7 +68,7 @@ class Trip:
             self._check_identities(before, after, written)
             added = {growing.name: parts for growing in self.lists if (parts := variables[growing.name].parts)}
             runs = {name: [as_run(part, name, self.device) for part in parts] for name, parts in added.items()}
-            items = {(name, i): run.padded for name in runs for i, run in enumerate(runs[name])}
+            items: Values = {(name, i): run.padded for name in runs for i, run in enumerate(runs[name])}
             aliases.check_trip(items, [tensor for name in written for tensor in new[name].tensors])
             if self.notes is not None:
                 aliases.note_side(self.notes, {**new, **items})
@@ -127,7 +127,7 @@ class Trip:
             slices = {number: (base, subscript, rows.get(number)) for number, (base, subscript) in self.bases.items()}
             self.body(unpack(rows["item"], "the loop's index"), slices)
 
-        flags = [variables[self.site.going]] if self.may_be_skipped else []
+        flags = [variables[self.site.going]] if self.may_be_skipped and self.site.going else []
         flags += [rows["is_real"].tensors[0]] if "is_real" in rows else []
         if flags:
             choose(self.site, variables, flags[0] & flags[-1], run, None, is_padding=not self.may_be_skipped)

@@ -77,7 +77,8 @@ def _meaning(staged: Staged, numbers: dict[object, int]) -> object:
 
 
 def _key(node: Node, keys: dict[Node, Any], numbers: dict[object, int]) -> object:
-    arguments, options = map_arg(node.args, keys.__getitem__), map_arg(node.kwargs, keys.__getitem__)
+    arguments: Any = map_arg(node.args, keys.__getitem__)
+    options = map_arg(node.kwargs, keys.__getitem__)
     spec = repr(node.meta.get("spec"))
 
     def is_zero(position: int) -> bool:

@@ -168,6 +168,6 @@ def _as_read(items: Growing, readers: Sequence[ast.AST]) -> Growing:
             or (syntax.is_runtime_call(node, "truth") and is_it(node.args[0]))
         ):
             depths.append(1)
-        elif syntax.is_runtime_call(node, "consume") and is_it(node.args[2]):  # type: ignore[attr-defined]
+        elif isinstance(node, ast.Call) and syntax.is_runtime_call(node, "consume") and is_it(node.args[2]):
             is_counted = True
     return items._replace(lookback=max(depths), is_counted=is_counted)
