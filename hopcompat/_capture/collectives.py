@@ -171,7 +171,7 @@ _FUNCTIONAL: dict[str, Callable[[_Group, Tensor, Arguments], Tensor]] = {
 
 def call(session: Session, operator: Any, args: Sequence[Any], kwargs: Arguments) -> object:
     """What `operator`, of one of the collectives' namespaces, returns."""
-    name, arguments = operator.overloadpacket.__name__, _compat.bound_arguments(operator, args, kwargs)
+    name, arguments = operator.overloadpacket.__name__, _compat.bound_arguments(operator, tuple(args), kwargs)
     if name in distributed.LOCAL_OPERATORS:
         return args[0].clone()
     if operator.namespace == distributed.IN_PLACE_NAMESPACE and name in _IN_PLACE:

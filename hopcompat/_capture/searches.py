@@ -38,7 +38,7 @@ class Positions:
             IndexError,
         )
         position = (self._counts <= earlier).sum().clamp(max=len(self._counts) - 1)
-        coordinates = []
+        coordinates: list[Tensor] = []
         for size in reversed(self._shape):
             coordinates.insert(0, position % size)
             position = position // size

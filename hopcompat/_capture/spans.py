@@ -7,7 +7,7 @@ import ast
 import copy
 import functools
 import linecache
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from types import CodeType, FrameType
 from typing import NamedTuple
@@ -63,7 +63,7 @@ class Source:
         last = max(line or 0 for inner in codes_in(code) for _, _, line in inner.co_lines())
         return any(code.co_firstlineno <= span.start[0] <= last for span in spans) and self.made(code)
 
-    def rewritten(self, code: CodeType, runners: dict[Span, Callable[..., object]]) -> CodeType:
+    def rewritten(self, code: CodeType, runners: Mapping[Span, Callable[..., object]]) -> CodeType:
         """`code`, in which each span is a function that its runner is called with."""
         statement = copy.deepcopy(next(s for s in self.tree.body if _end(s)[0] >= code.co_firstlineno))
         functions = [node for node in ast.walk(statement) if isinstance(node, ast.FunctionDef)]

@@ -269,7 +269,7 @@ class _Run:
             if other is not carry and parting.may_share(session, final[carry], final[other])
         ]
         session.marks.note_outputs(self._values.values())
-        self.trace = Trace(
+        self.trace: Trace = Trace(
             graph=session.recorder.graph,
             notes=session.marks.notes,
             outputs={output: session.node(value) for output, value in self._values.items()},

@@ -32,7 +32,7 @@ def process_group(given: object) -> dist.ProcessGroup:
     """The group that an operator is given, by name or boxed."""
     if isinstance(given, str):
         return torch._C._distributed_c10d._resolve_process_group(given)  # type: ignore[arg-type]
-    return given if isinstance(given, dist.ProcessGroup) else dist.ProcessGroup.unbox(given)  # type: ignore[attr-defined]
+    return given if isinstance(given, dist.ProcessGroup) else dist.ProcessGroup.unbox(given)  # type: ignore[arg-type]
 
 
 def reduction_name(given: object) -> str:

@@ -153,17 +153,8 @@ def _sites(lowering: Lowering, depth: int, names: dict[int, str]) -> Iterator[Si
     saved = 0 if lowering.plan is None else lowering.plan.saved_bytes(call.trips)
     label = f"{call.label}'s first trip" if call.kind == "trip" else call.label
     note = call.note if call.cause is None else f"It is traced apart: {call.cause.splitlines()[0].removesuffix('.')}"
-    yield Site(
-        label,
-        lowering.line,
-        depth,
-        items,
-        carried,
-        saved,
-        lowering.record.graphs,
-        *(() if depth else _how(lowering)),
-        note=note,
-    )
+    runs_as, torch_calls = ("", ()) if depth else _how(lowering)
+    yield Site(label, lowering.line, depth, items, carried, saved, lowering.record.graphs, runs_as, torch_calls, note)
     for trace in traces:
         for inner in trace.inner:
             yield from _sites(inner, depth + 1, names)

@@ -123,7 +123,7 @@ class Traced:
         self.effects, self.objects = Effects(recipes, result), writer.objects
         self._refuse_two_versions()
         self.outputs = [(Spec.of(y), y.requires_grad) if isinstance(y, Tensor) else y for y in writer.outputs]
-        return state, [y if isinstance(y, Tensor) else torch.full((), y, dtype=torch.int64) for y in writer.outputs]
+        return state, [y if isinstance(y, Tensor) else torch.full([], y, dtype=torch.int64) for y in writer.outputs]
 
     def _leaves_to_the_loop(self, change: Change) -> bool:
         """If so, the change is made again, for the loop to find and carry."""

@@ -165,7 +165,7 @@ def _as_read(items: Growing, readers: Sequence[ast.AST]) -> Growing:
         elif (
             is_it(getattr(node, "test", None))
             or is_it(getattr(node, "operand", None))
-            or (syntax.is_runtime_call(node, "truth") and is_it(node.args[0]))
+            or (isinstance(node, ast.Call) and syntax.is_runtime_call(node, "truth") and is_it(node.args[0]))
         ):
             depths.append(1)
         elif isinstance(node, ast.Call) and syntax.is_runtime_call(node, "consume") and is_it(node.args[2]):
