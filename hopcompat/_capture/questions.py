@@ -16,7 +16,7 @@ import weakref
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field
 from types import CodeType, FrameType, FunctionType
-from typing import NamedTuple, NoReturn
+from typing import NamedTuple, NoReturn, Protocol
 
 from torch import Tensor
 from torch.fx import Node
@@ -26,8 +26,12 @@ from hopcompat._capture import spans
 from hopcompat._capture.spans import Source, Span
 from hopcompat._errors import is_library, user_line
 
-# Runs a span, given as a function
-Runner = Callable[[Callable[[], object], Span], object]
+
+class Runner(Protocol):
+    def __call__(self, function: Callable[[], object], /, span: Span) -> object:
+        """Runs a span, given as a function."""
+
+
 _Found = tuple[Source, ast.FunctionDef] | None
 
 _MACHINERY = ("hopcompat.", "torch._", "torch.overrides", "torch.nn.modules.module", "torch.utils.", "contextlib")
