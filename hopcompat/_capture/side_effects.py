@@ -72,9 +72,8 @@ def may_be_created(change: Change) -> bool:
 
 def state_of(name: str, value: object) -> Hashable:
     """A place that changes its type twice from the same state will go on changing."""
-    leaves = _trees.leaves(value)
-    kinds: list[Hashable] = [Tensor if isinstance(leaf, Tensor) else kind_of(leaf) or type(leaf) for leaf in leaves]
-    return name, tuple(kinds)
+    kinds = [Tensor if isinstance(leaf, Tensor) else kind_of(leaf) or type(leaf) for leaf in _trees.leaves(value)]
+    return name, tuple(map(id, kinds))
 
 
 def disagreement(change: Change) -> str:

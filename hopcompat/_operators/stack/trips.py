@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -123,7 +124,8 @@ class Traced:
         self.effects, self.objects = Effects(recipes, result), writer.objects
         self._refuse_two_versions()
         self.outputs = [(Spec.of(y), y.requires_grad) if isinstance(y, Tensor) else y for y in writer.outputs]
-        return state, [y if isinstance(y, Tensor) else torch.full([], y, dtype=torch.int64) for y in writer.outputs]
+        number = functools.partial(torch.full, (), dtype=torch.int64)
+        return state, [y if isinstance(y, Tensor) else number(y) for y in writer.outputs]
 
     def _leaves_to_the_loop(self, change: Change) -> bool:
         """If so, the change is made again, for the loop to find and carry."""
