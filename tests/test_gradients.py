@@ -274,3 +274,10 @@ def test_gradient_accumulation_and_an_optimizer_step_inside_the_body(target):
         actual = prepare(model.to(DEVICE), (), target, fullgraph=False)[0](xs.to(DEVICE))
     assert seen
     assert_same(actual, (dict(net.named_parameters()), dict(net.named_buffers())))
+
+
+def test_two_compiled_operators_that_keep_the_same_weights():
+    def run(m, xs):
+        return m.ops.map(m.linear, xs), m.ops.cond(xs.sum() > -99, m.linear, m.linear, (xs[0],))
+
+    compare(Fn(run, linear=nn.Linear(4, 3)), (torch.randn(2, 3, 4, requires_grad=True),), COMPILER, grad=True)

@@ -362,7 +362,7 @@ def test_two_modules_that_layers_share_in_turn_are_one_loop():
 
 
 def test_lazy_layers_run_in_python_once_and_are_then_one_loop():
-    model, x = stack(nn.LazyLinear(3) for _ in range(3)).to(DEVICE), torch.randn(2, 3, device=DEVICE)
+    model, x = stack(nn.LazyLinear(3, device=DEVICE) for _ in range(3)), torch.randn(2, 3, device=DEVICE)
     with hc.lowered(), lowerings() as seen:
         first, second = model(x), model(x)
     assert [lowering.call.length for lowering in seen] == [3]

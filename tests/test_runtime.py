@@ -182,3 +182,42 @@ except hc.SetupError as error:
 else:
     raise AssertionError
 """)
+
+
+def _checked_and_branching(h, row):
+    assert row.isfinite().all()
+    return (h + row if row.sum() > 0 else h), h
+
+
+def _python_loop(xs):
+    h = None
+    for row in xs:
+        h = row if h is None else (h + row).sin()
+    return h
+
+
+_NORM, _LAYERS = nn.BatchNorm1d(3), nn.ModuleList(nn.Linear(3, 3) for _ in range(3))
+CALLS = {
+    "while_loop": lambda xs: hc.while_loop(lambda i, h: i < 3, lambda i, h: (i + 1, _NORM(h)), (0, xs[0]))[1],
+    "if": lambda xs: hc.scan(_checked_and_branching, xs[0], xs)[1],
+    "first trip": lambda xs: hc.scan(lambda h, row: (row if h is None else h + row, row), None, xs)[0],
+    "scan_layers": lambda xs: hc.scan_layers(_LAYERS, xs),
+    "roll": hc.roll(_python_loop),
+}
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_a_call_s_tensors_are_freed_without_the_collector(name):
+    """On XLA, a tensor that waits for the collector is also one more result of the next graph."""
+    _NORM.to(DEVICE), _LAYERS.to(DEVICE)
+    for is_first in (True, False):  # Torch's imports on the first call keep their frames.
+        xs = torch.randn(9, 4, 3, device=DEVICE, requires_grad=True)
+        alive = weakref.ref(xs)
+        gc.disable()
+        try:
+            with hc.lowered():
+                CALLS[name](xs).sum().backward()
+            del xs
+            assert is_first or alive() is None
+        finally:
+            gc.enable()

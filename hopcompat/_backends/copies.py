@@ -35,8 +35,12 @@ def opaque(tensor: Tensor, position: int) -> Tensor:
 
 @cache
 def _opaque() -> Any:
+    def real(tensor: Tensor, _: int) -> Tensor:
+        # An XLA clone is no node of the lazy graph, and among openxla's results it shifts those after it.
+        return distinct(tensor) if tensor.device.type == "xla" else fresh(tensor)
+
     schema = "(Tensor tensor, int position) -> Tensor"
-    copy = torch.library.custom_op("hopcompat::copy", lambda t, _: fresh(t), mutates_args=(), schema=schema)
+    copy = torch.library.custom_op("hopcompat::copy", real, mutates_args=(), schema=schema)
     copy.register_fake(lambda tensor, _: fresh(tensor))
     return copy
 

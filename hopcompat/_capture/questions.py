@@ -63,7 +63,7 @@ class Answer(NamedTuple):
 class Path:
     """One run of a body or of a region."""
 
-    root: FrameType
+    root: int  # the id of the frame that runs it, which itself would keep its callers' tensors in a cycle
     answers: Iterator[Answer] | None = None  # None outside a region
     span: Span | None = None
     can_be_root: bool = True
@@ -93,7 +93,7 @@ class Parted(NamedTuple):
 class Regions:
     """The spans that are regions while one operator, and all those inside it, are traced."""
 
-    def __init__(self, runner: Runner, root: FrameType) -> None:
+    def __init__(self, runner: Runner, root: int) -> None:
         self._runner, self._root = runner, root
         self._wrapped = _found_at(user_line())
         self._failed: set[Span] = set()
@@ -192,9 +192,9 @@ def _is_covered(span: Span, others: set[Span]) -> bool:
     return not span.is_each_choice and any((other.end, other.loop) == (span.end, span.loop) for other in larger)
 
 
-def _frames(root: FrameType) -> Iterator[FrameType]:
+def _frames(root: int) -> Iterator[FrameType]:
     frame: FrameType | None = sys._getframe(1)
-    while frame is not None and frame is not root:
+    while frame is not None and id(frame) != root:
         yield frame
         frame = frame.f_back
 

@@ -219,7 +219,7 @@ class _Run:
         self, session: Session, function: Function, carries: list[Variable], rows: list[Variable], earlier: list[_Run]
     ) -> None:
         self.session = session
-        session.path = Path(sys._getframe())
+        session.path = Path(id(sys._getframe()))
         with session.active(), redirected():
             try:
                 new, result = function([*map(session.stand_in, carries)], [*map(session.stand_in, rows)])
@@ -308,7 +308,7 @@ class _Run:
         if not outputs or not leaves:
             return
         values = [self._values[output] for output in outputs]
-        session.path = Path(sys._getframe(), can_be_root=False)
+        session.path = Path(id(sys._getframe()), can_be_root=False)
         with session.active(), redirected(), _compat.disable_autocast():
             self._refuse_leaks(values)
             if not switches.transformed:  # A transform takes every derivative from the marks.

@@ -164,7 +164,7 @@ def children_of(module: torch.nn.Module) -> dict[str, Any]:
 
 
 def has_hooks(module: torch.nn.Module) -> bool:
-    tables = (*_compat.FORWARD_HOOKS, "_backward_hooks", "_backward_pre_hooks")
+    tables = ("_forward_pre_hooks", "_forward_hooks", "_backward_hooks", "_backward_pre_hooks")
     return any(vars(module).get(table) for table in tables)
 
 

@@ -41,7 +41,7 @@ def with_regions(attempt: Callable[[Call], T], call: Call, stage: Stage) -> T:
     """`attempt(call)`, again and again until each question in the call's functions has its region."""
     if questions.current() is not None:
         return _with_root(attempt, call, stage)
-    regions = Regions(functools.partial(_run_span, stage), sys._getframe())
+    regions = Regions(functools.partial(_run_span, stage), id(sys._getframe()))
     with tracer.lock, questions.watching(regions):
         while True:
             regions.rewrite()
@@ -141,7 +141,7 @@ class _Region:
     def _follow(self, answers: Sequence[Answer]) -> Tree:
         session = current_session()
         assert session is not None
-        before, session.path = session.path, Path(sys._getframe(), iter(answers), self._span)
+        before, session.path = session.path, Path(id(sys._getframe()), iter(answers), self._span)
         try:
             with contextlib.nullcontext() if self._seed is None else _seeded(session, self._seed):
                 return self._function()
@@ -184,7 +184,7 @@ class _Region:
                     value = self._follow(answers)
                 found.append(_Returns(answers, value, self._closure.restore()))
             except Asked as asked:
-                found.append(asked)
+                found.append(asked.with_traceback(None))
                 self._random_device = asked.condition.device if session.draws else self._random_device
                 return carry, asked.condition.detach()
             except HopCompatError:
@@ -197,12 +197,16 @@ class _Region:
             return carry, None
 
         call = Call("probe", "if", [probe], index=torch.zeros((), dtype=torch.int64))
-        with _context.setting(observers=()):
-            return self._stage(call, self._closure.names), found[-1]
+        try:
+            with _context.setting(observers=()):
+                return self._stage(call, self._closure.names), found[-1]
+        finally:
+            found.clear()  # An exception's frames lead back to this list, and on to the caller's tensors.
 
     def _failure(self, error: Exception) -> Failure:
         if self._span is not None and self._regions.is_caught():
             self._regions.give_up(self._span)
+        error.__traceback__ = None  # Its frames hold it, and the caller's tensors.
         return Failure(str(error.args[0]) if len(error.args) == 1 else str(error), type(error))
 
     # Joining them

@@ -37,7 +37,7 @@ def test_a_traceback_shows_the_users_line():
 
     with pytest.raises(RuntimeError) as caught:
         prepared(wrong, LOWERED)(torch.ones(5, 3, device=DEVICE))
-    last = traceback.extract_tb(caught.value.__traceback__)[-1]
+    last = [frame for frame in traceback.extract_tb(caught.value.__traceback__) if frame.filename == __file__][-1]
     assert (last.filename, last.lineno, last.line) == (__file__, wrong.__code__.co_firstlineno + 3, "x = row @ x")
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import weakref
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -97,10 +98,11 @@ class Traced:
         trips = stack.stand_in(Spec((count,), torch.int64, stack.device), requires_grad=False)
         with _compat.disable_torch_function():
             own = [t for t in stack.reach.private_tensors(self.layers) if _is_dense(t)] if count > 1 else []
+        run = functools.partial(Traced._run, weakref.proxy(self))  # A cycle would keep the call's tensors alive.
         return Call(
             "scan",
             "scan_layers",
-            [_step(self.layers, stack.apply, self._run)],
+            [_step(self.layers, stack.apply, run)],
             self.carry.tensors,
             [trips],
             [[tensor] for tensor in own],
