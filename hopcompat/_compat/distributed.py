@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import importlib
 import sys
+import traceback
 from typing import TYPE_CHECKING
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+
+from hopcompat._compat.names import missing
 
 if TYPE_CHECKING:
     from torch._ops import _OpNamespace
@@ -37,7 +40,15 @@ def process_group(given: object) -> dist.ProcessGroup:
 
 def reduction_name(given: object) -> str:
     """As the functional collectives spell it."""
-    return given if isinstance(given, str) else dist.ReduceOp.RedOpType(given.op()).name.lower()  # type: ignore[attr-defined]
+    if isinstance(given, str):
+        return given
+    if hasattr(given, "op"):
+        return dist.ReduceOp.RedOpType(given.op()).name.lower()
+    # In torch 2.9 the box cannot be opened. The function that made it still holds its options.
+    for frame, _ in traceback.walk_stack(None):
+        if frame.f_globals is vars(dist.distributed_c10d) and "opts" in frame.f_locals:
+            return frame.f_locals["opts"].reduceOp.op.name.lower()
+    raise missing("ReduceOp.op")
 
 
 def finished_work() -> object:
