@@ -29,7 +29,8 @@ class Step(nn.Module):
         self.reset()
 
     def reset(self):
-        vars(self).update(copy.deepcopy(self.start))
+        for name, value in copy.deepcopy(self.start).items():
+            setattr(self, name, value)
 
     def forward(self, x):
         return self.function(self, self.norm(self.linear(x)))

@@ -100,7 +100,7 @@ def test_outputs_and_carries_in_containers_are_checked_on_every_eager_step():
     for wrap in (lambda t: (x, t), lambda t: [x, None, t], lambda t: {"a": x, "b": t}, lambda t: pair(x, t)):
 
         def late(i, wrap=wrap):
-            return wrap(x.double() if i == 5 else x * i)
+            return wrap(x[:1].double() if i == 5 else x * i)
 
         assert_same(hc.map(late, torch.arange(5)), plain.map(late, torch.arange(5)))
         with pytest.raises(hc.CarryError, match="step 0 and step 5"):

@@ -150,7 +150,7 @@ def test_explain_says_how_each_loop_runs():
 
 def test_explain_gives_our_error_and_tolerates_code_outside_loops():
     with pytest.raises(hc.TraceError, match="reads the value"):
-        hc.explain(lambda xs: hc.map(lambda x: x if x > 0 else -x, xs), torch.ones(3))
+        hc.explain(lambda xs: hc.map(lambda x: x * x.item(), xs), torch.ones(3))
     log = []
     explanation = hc.explain(lambda xs: log.append(hc.map(torch.sin, xs).sum().item()), torch.ones(3))
     assert [site.operator for site in explanation.sites] == ["map"] and "outside any loop" in str(explanation)

@@ -292,10 +292,21 @@ def test_backward_through_a_size_that_depends_on_the_data():
     assert_same(torch.autograd.grad(compiled(x), x), torch.autograd.grad(run(x), x))
 
 
-def test_a_float_from_item_is_refused_by_name():
+def test_a_float_from_item_passes_into_an_exported_branch():
     def run(m, x):
         scale = x.sum().item()
-        return hc.cond(x[0] > 0, lambda: x + scale, lambda: x * scale)
+        return m.ops.cond(x[0] > 0, lambda: x + scale, lambda: x * scale)
+
+    model = Fn(run)
+    program = hc.export(model, (torch.ones(3),)).module()
+    for x in (torch.rand(3), -torch.rand(3)):
+        assert_same(program(x), reference(model)(x))
+
+
+def test_one_in_a_container_is_refused_by_name():
+    def run(m, x):
+        scales = [x.sum().item()]
+        return hc.cond(x[0] > 0, lambda: x + scales[0], lambda: x * scales[0])
 
     with pytest.raises(hc.TraceError, match="Close over the 0-d tensor"):
         hc.export(Fn(run), (torch.ones(3),))
@@ -340,7 +351,7 @@ def repeat(step, x):
 REFUSED = {
     "integer predicate": (lambda x: hc.cond(x.long().sum(), torch.sin, torch.cos, (x,)), "one boolean"),
     "cond_fn returns 0": (lambda x: hc.while_loop(lambda h: 0, torch.sin, (x,)), "one boolean"),
-    "list for a tuple": (lambda x: repeat(lambda i, pair: [pair[1], pair[0]], (x, x)), "structure"),
+    "list for a tuple": (lambda x: hc.while_loop(lambda p: p[0].sum() > 99, lambda p: ([*p],), ((x, x),)), "structure"),
     "item": (lambda x: repeat(lambda i, h: h + x[i.item()], x), "reads the value"),
     "masked_select": (lambda x: repeat(lambda i, h: h + h.masked_select(h > 0).sum(), x), "depends on the data"),
     "shapes of branches": (lambda x: hc.cond(x.sum() > 0, lambda: x[1:], lambda: x), "different things"),

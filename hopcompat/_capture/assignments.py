@@ -18,11 +18,12 @@ from hopcompat._call import Call, Function, Tree
 from hopcompat._capture import scratch, side_effects
 from hopcompat._capture.closure import MISSING, Change, Closure, Slot
 from hopcompat._capture.forms import Example, Form
+from hopcompat._capture.retraces import Findings
 from hopcompat._capture.session import Scope, current_session
 from hopcompat._capture.trace import Captured, capture
 from hopcompat._capture.variables import Role
 from hopcompat._context import switches
-from hopcompat._errors import FirstTrip, HopCompatError, StateError, TraceError, fail
+from hopcompat._errors import FirstTrip, HopCompatError, StateError, TraceError, fail, user_line
 from hopcompat._ir.records import counter_device
 
 # A context in which symbolic sizes have a meaning
@@ -56,12 +57,15 @@ def capture_with_assignments(
     tracing: Tracing = contextlib.nullcontext,
 ) -> WithAssignments:
     """With `names` the functions assign nothing: they are pieces of Dynamo's graph, or clear up after themselves."""
-    places = _Places(call, example)
+    places, session = _Places(call, example), current_session()
+    findings = Findings() if session is None else session.scope.findings.of_inner((call.kind, user_line()))
+    expected, findings.carried = findings.carried, []
     while True:
-        extended = places.extended()
-        closure = Closure(call.functions if names is None else ())
-        scope = Scope(closure.names if names is None else names, example)
-        places.closure = closure
+        places.closure = closure = Closure(call.functions if names is None else ())
+        # Torch's operators take no symbolic float, so it travels as a number that might change.
+        places.expect([*expected, *(Change(slot.name, slot.get(), slot.get(), slot) for slot in closure.floats)])
+        extended, expected = places.extended(), []
+        scope = Scope(closure.names if names is None else names, example, findings)
         try:
             with tracing():
                 outcome = _capture(extended, scope, closure)
@@ -71,6 +75,7 @@ def capture_with_assignments(
         if isinstance(outcome, Captured):
             touched = [v.source for v in scope.by_key.values() if isinstance(v.source, Tensor)]
             assigned = [*map(Assigned, places.carried.values()), *places.results]
+            findings.carried = [change for change in places.changes if change.slot in places.carried]
             return WithAssignments(extended, outcome, [*places.carried, *places.produced], touched, assigned)
         places.add(outcome)
 
@@ -100,6 +105,7 @@ class _Places:
         self._fillers: dict[Slot, Tree] = {}
         self.closure = Closure(())  # of the latest trace
         self.carried: dict[Slot, Form] = {}
+        self.changes: list[Change] = []  # that made a place a carried one
         self.produced: list[Slot] = []
         self.results: list[Assigned] = []  # for each of `produced`, from the latest trace
 
@@ -207,6 +213,18 @@ class _Places:
                 self.produced.append(change.slot)
             else:
                 self.carried[change.slot] = form
+                self.changes.append(change)
+
+    def expect(self, changes: list[Change]) -> None:
+        """Carry these places from the first trace on, as far as this call reaches them."""
+        for earlier in changes:
+            slot = earlier.slot
+            is_new = slot is not None and all(slot.place != other.place for other in [*self.carried, *self.produced])
+            if slot is not None and is_new and id(slot.holder) in self.closure.holders:
+                change = dataclasses.replace(earlier, before=slot.get())
+                if (form := self._carried_form(change)) is not None:
+                    self.carried[slot] = form
+                    self.changes.append(change)
 
     def _fill(self, changes: list[Change]) -> None:
         """Scratch is carried from a value of its type. Anything else needs a first trip."""
@@ -252,13 +270,18 @@ class _Places:
                 StateError,
                 f"The body changes the Python number `{change.name}`, and tests it with `is` or `type`.\n"
                 "Test its truth, compare it with `==`, or use `isinstance`.",
+                first_trip=None if self._has_changed(change.slot) else FirstTrip.TRACED,
             )
         if not _compat.is_tracing() and any(isinstance(leaf, torch.SymInt) for leaf in _trees.leaves(change.before)):
             raise TypeError("A number that changes in the loop is no size.")
         return form
 
     def _may_settle(self, slot: Slot) -> bool:
-        return self._call.first_trip is not None and side_effects.state_of(slot.name, slot.get()) not in self._call.met
+        return self._call.first_trip is not None and not self._has_changed(slot)
+
+    def _has_changed(self, slot: Slot) -> bool:
+        """Whether an earlier first trip started from the same types."""
+        return side_effects.state_of(slot.name, slot.get()) in self._call.met
 
     def offer_first_trip(self, error: HopCompatError) -> None:
         """A number whose value the body needs may change on the first trip only."""

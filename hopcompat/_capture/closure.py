@@ -97,6 +97,8 @@ class Closure:
         self.names: dict[int, str] = {}
         self.tensors: list[Tensor] = []
         self.keys: set[int] = set()  # of dicts, where they are ints and so may be ids
+        self.holders: set[int] = set()  # the ids of what has the watched places
+        self.floats: list[Slot] = []  # that hold a symbolic one, as `.item()` gives under export
         self.numbers: list[Slot] = []  # the user's own that hold an int or a shape
         self._undo: list[Callable[[], Iterable[Change]]] = []
         self._queue = collections.deque((root, name) for root in roots)
@@ -182,14 +184,14 @@ class Closure:
                     self.names[id(held)] = name
                     self._mapping(held, lambda key: f"{name}.{key}", held is _compat.buffers_of(value))
         elif (
-            isinstance(value, threading.Thread)
+            isinstance(value, (threading.Thread, types.ModuleType))
             or package.startswith(("torch._", "torch.fx", *_OURS))
             or (
                 package.partition(".")[0] in sys.stdlib_module_names
                 and not isinstance(value, (types.SimpleNamespace, argparse.Namespace))
             )
         ):
-            return  # loggers, locks, files and tracers keep books of their own
+            return  # loggers, locks, files, tracers and lazy imports keep books of their own
         self._enter(type(value), type(value).__name__)
         if isinstance(held := getattr(value, "__dict__", None), dict):
             self._mapping(held, lambda key: f"{name}.{key}")
@@ -207,9 +209,12 @@ class Closure:
 
     def _slot(self, slot: Slot) -> None:
         before = slot.get()
+        self.holders.add(id(slot.holder))
         self._enter(before, slot.name)
         if _is_number(before):
             self.numbers.append(slot)
+        elif _holds_symbolic_float(before):
+            self.floats.append(slot)
 
         def undo() -> Iterator[Change]:
             if not is_same(before, after := slot.get()):
@@ -220,6 +225,7 @@ class Closure:
 
     def _mapping(self, held: dict[Any, Any], label: Callable[[Any], str], buffers: bool = False) -> None:
         before = dict(dict.items(held))
+        self.holders.add(id(held))
         for key, value in before.items() if len(before) <= _MAX_ITEMS else ():
             if not isinstance(value, ATOMS):
                 self._enter(value, label(key))
@@ -242,6 +248,7 @@ class Closure:
 
     def _sequence(self, held: Any, name: str) -> None:
         before = list(held)
+        self.holders.add(id(held))
         for position, value in enumerate(before) if len(before) <= _MAX_ITEMS else ():
             self._enter(value, f"{name}[{position}]")
 
@@ -305,6 +312,10 @@ def _is_number(value: object) -> bool:
     if type(value) in (tuple, torch.Size):
         return all(type(item) is int for item in value)  # type: ignore[attr-defined]
     return type(value) is int
+
+
+def _holds_symbolic_float(value: object) -> bool:
+    return any(map(_holds_symbolic_float, value)) if isinstance(value, tuple) else type(value) is torch.SymFloat
 
 
 def _state_of(generator: torch.Generator) -> np.ndarray:

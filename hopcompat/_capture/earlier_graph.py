@@ -66,7 +66,7 @@ def summary(roots: Sequence[Tensor], wanted: Sequence[Tensor]) -> tuple[list[obj
 def place_of(tensor: Tensor) -> tuple[object, ...]:
     """Equal for a saved result and the tensor that autograd hands out for it."""
     return (
-        _compat.storage_of(tensor),
+        _compat.storage_of(_compat.inside_xla_wrapper(tensor)),
         tensor.storage_offset(),
         tensor.shape,
         tensor.stride(),

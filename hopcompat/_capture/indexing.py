@@ -125,10 +125,13 @@ class Indexing(TorchFunctionMode):
     def _gather(self, tensor: Tensor, index: Any) -> tuple[Tensor, Any]:
         """An equal lookup that has 0 in the place of each counter."""
         parts = list(index) if isinstance(index, tuple) else [index]
-        if not any(map(_is_counter, parts)):
+        if not any(_is_counter(part) or type(part) is torch.SymInt for part in parts):
             return tensor, index
         for position, part in enumerate(parts):
-            if _is_counter(part):
+            if type(part) is torch.SymInt:  # As an index, torch would fix it at its present value.
+                dim = dim_at(tensor, parts, position)
+                tensor, parts[position] = tensor.select(dim, part).unsqueeze(dim), 0
+            elif _is_counter(part):
                 if not self._shapes_only:
                     tensor = self._take(tensor, dim_at(tensor, parts, position), part.reshape(1))
                 parts[position] = 0

@@ -18,6 +18,7 @@ from hopcompat._capture.generator import Generator
 from hopcompat._capture.history import History
 from hopcompat._capture.marking import Marks
 from hopcompat._capture.questions import Parted, Path
+from hopcompat._capture.retraces import Draft, Findings
 from hopcompat._capture.variables import Role, Variable
 from hopcompat._compat.layouts import set_view_bits
 from hopcompat._errors import FirstTrip, HopCompatError, StateError, located
@@ -28,12 +29,19 @@ from hopcompat._ir.tracer import Tracer, current
 class Scope:
     """The variables of one operator call. Its functions share them, and so do repeated traces."""
 
-    def __init__(self, names: dict[int, str], example: Callable[[Tensor], Tensor] = lambda tensor: tensor) -> None:
+    def __init__(
+        self,
+        names: dict[int, str],
+        example: Callable[[Tensor], Tensor] = lambda tensor: tensor,
+        findings: Findings | None = None,
+    ) -> None:
         """`example` gives, for one of the user's tensors, one with the sizes and strides to trace for."""
         self.names, self.example = names, example
         self.by_key: dict[Any, Variable] = {}
         self.keyed_random = False
         self._enclosing = current_session()
+        self.findings = findings or Findings()
+        self.draft: Draft | None = None if self._enclosing is None else self._enclosing.scope.draft
 
     def captured(self, tensor: Tensor) -> Variable:
         if id(tensor) not in self.by_key:
@@ -138,6 +146,8 @@ class Session(Tracer):
             return tensor
         if (variable := self.scope.by_key.get(id(tensor))) in self.stand_ins:
             return self.stand_ins[variable].tensor
+        if isinstance(inner := _compat.inside_xla_wrapper(tensor), _compat.FunctionalTensor) and inner is not tensor:
+            return self.lift(inner, below_autograd)
         name = self.scope.names.get(id(tensor), "a tensor")
         if torch.nn.parameter.is_lazy(tensor):
             self.refuse(

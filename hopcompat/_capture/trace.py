@@ -24,6 +24,7 @@ from hopcompat._capture.indexing import Indexing
 from hopcompat._capture.numbers import Numbers
 from hopcompat._capture.questions import Path
 from hopcompat._capture.redirects import redirected
+from hopcompat._capture.retraces import Draft
 from hopcompat._capture.session import Scope, Session, current_session
 from hopcompat._capture.starts import check_indexed_starts
 from hopcompat._capture.tangents import refuse_tangents
@@ -71,8 +72,26 @@ def _capture(call: Call, scope: Scope, after_each: Callable[[], object], session
             after_each()
         return runs
 
+    for position, carry in enumerate(carries):
+        if repeats and (position, carry.name) in scope.findings.gained:
+            carry.requires_grad, carry.is_leaf = True, False
+    is_in_draft = scope.draft is not None
+    inexact = [carry for carry in carries if carry.spec.dtype.is_floating_point or carry.spec.dtype.is_complex]
+    may_draft = repeats and not is_in_draft and not switches.transformed
+    if may_draft and inexact and not any(carry.requires_grad for carry in inexact):
+        scope.draft = Draft()
     while True:
-        runs = run_all(call.functions)
+        scope.findings.start_trace()
+        draft = None if is_in_draft else scope.draft
+        try:
+            runs = run_all(call.functions)
+        except Exception:
+            if draft is None or not draft.has_gaps:
+                raise
+            after_each()  # The body may have asked for a derivative that was put off.
+            continue
+        finally:
+            scope.draft = scope.draft if is_in_draft else None
         traces = [run.trace for run in runs]
         variables = list(dict.fromkeys([*carries, *rows, *(v for trace in traces for v in trace.inputs)]))
         differentiable = any(trace.differentiable for trace in traces)
@@ -90,7 +109,8 @@ def _capture(call: Call, scope: Scope, after_each: Callable[[], object], session
         repeatable |= any(run.session.generator.is_steered for run in runs)
         rekey = repeatable and not scope.keyed_random and any(trace.draws for trace in traces)
         scope.keyed_random |= rekey
-        if not gained and not rekey:
+        scope.findings.gained |= {(i, carry.name) for i, carry in enumerate(carries) if carry in gained}
+        if not gained and not rekey and not (draft and draft.has_gaps):
             break
     written = {variable for trace in traces for variable in trace.written}
     read = {v for trace in traces for v, node in trace.inputs.items() if node.users or node in trace.outputs.values()}
@@ -104,6 +124,8 @@ def _capture(call: Call, scope: Scope, after_each: Callable[[], object], session
         enclosing.history.inner_may_copy |= any(run.session.history.may_hang_on_layout() for run in runs)
     elif _compat.is_compiling():
         _refuse_negative_views((v.name, tensor) for v in variables if v in read for tensor in _tensors(v))
+    if differentiable and scope.draft is not None:
+        scope.draft.has_gaps, differentiable = True, False
     for run in runs if differentiable else ():
         run.differentiate()
     variables = list(dict.fromkeys([*variables, *(v for trace in traces for v in trace.inputs)]))

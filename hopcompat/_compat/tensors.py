@@ -88,3 +88,9 @@ def assert_async(condition: Tensor, message: str) -> None:
 
 def attention_math(*args: Any, **kwargs: Any) -> Tensor:
     return torch.ops.aten._scaled_dot_product_attention_math(*args, **kwargs)[0]
+
+
+def inside_xla_wrapper(tensor: Tensor) -> Tensor:
+    """Autograd hands out a saved XLA result as a new wrapper, around what the modes make of the tensor inside."""
+    is_wrapper = type(tensor) is Tensor and torch._is_functional_tensor(tensor)
+    return torch._from_functional_tensor(tensor) if is_wrapper else tensor

@@ -129,4 +129,6 @@ def _untransformed(part: Part, runner: Runner, operands: list[Tensor], length: i
         returned = {} if is_frozen else {i: result for i, result in enumerate(results) if not state[i]}
         guarded = export.refusing_late_gradients(part.record, operands, returned)
         return [guarded.get(i, result) for i, result in enumerate(results)]
-    return runner.forward([operand.detach() if operand.requires_grad else operand for operand in operands])[0]
+    results = runner.forward([operand.detach() if operand.requires_grad else operand for operand in operands])[0]
+    draft = None if (session := current_session()) is None else session.scope.draft
+    return results if draft is None else draft.tied(results, part.differentiable, operands)

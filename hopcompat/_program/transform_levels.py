@@ -89,6 +89,8 @@ def _differentiably(operation: Operation, operands: Sequence[Tensor], level: Lev
     pushed: list[Any] = []
     if any(_given(tangents)):
         pushed = _spread(operation.jvp(values, _given(tangents), with_values=not is_tracked), values, tangents)
+        # Torch gives a tangent its value's strides by a call that XLA lacks under `vmap`.
+        pushed = [t.contiguous() if t is not None and t.device.type == "xla" else t for t in pushed]
     if is_tracked:  # Backward must meet the operands' tangents again, so they stay on.
         return _tracked(_Call(operation, wanted, level, pushed), operands)
     if not pushed:

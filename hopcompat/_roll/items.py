@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
@@ -12,8 +12,10 @@ from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from hopcompat import _compat
+from hopcompat._assertions import ensure
 from hopcompat._capture.numbers import Number
 from hopcompat._capture.session import current_session
+from hopcompat._errors import TraceError
 from hopcompat._roll.packing import BARE_TENSOR, Differs, Opaque, Packed, Unrollable, pack, unpack
 from hopcompat._roll.sites import Growing
 
@@ -33,6 +35,12 @@ class Run:
 
     @property
     def rows(self) -> Packed:
+        if self.mask is not None and (session := current_session()) is not None:
+            session.refuse(
+                TraceError,
+                "A list whose length depends on a tensor is joined inside a rolled loop or a branch, such as the code "
+                "after a `return` in a loop.\nLeave the loop with `break`, and join the list after it.",
+            )
         if self.mask is not None:
             mask = self.mask if _compat.is_tracing() or self.mask.device.type != "xla" else self.mask.cpu()
             positions = mask.nonzero()[:, 0]
@@ -58,6 +66,12 @@ class Run:
         """Export would assume of the length without idle rows that it is neither 0 nor 1."""
         return self.padded if any(self.idle) else self.rows
 
+    def with_zeros(self) -> Packed:
+        """For a sum, which needs no length."""
+        if (mask := self.mask) is None or self.lent:
+            return self.with_idle
+        return self.padded.map(lambda rows: rows.masked_fill(~mask.reshape(-1, *[1] * (rows.dim() - 1)), 0))
+
     def lend(self, position: int, item: Packed) -> None:
         self.lent[self._from_the_end(position)] = item, [*map(_compat.version, item.tensors)]
 
@@ -69,6 +83,12 @@ class Run:
         """A copy: in Python, a write to one item leaves the others alone."""
         if any(self.idle) and type(position) is int:
             row = position + self.idle[0] if position >= 0 else position - self.idle[1]
+            return unpack(self.padded.map(lambda tensor: tensor[row].clone()), "an item")
+        if self.mask is not None and current_session() is not None and type(position) is int:
+            counts = self.mask.cumsum(0)
+            wanted = position if position >= 0 else counts[-1] + position
+            ensure((wanted >= 0) & (wanted < counts[-1]), "list index out of range", IndexError)
+            row = (counts <= wanted).sum().clamp(max=len(counts) - 1)
             return unpack(self.padded.map(lambda tensor: tensor[row].clone()), "an item")
         rows = self.rows
         if type(position) is int and (held := self.lent.get(self._from_the_end(position))):
@@ -308,18 +328,18 @@ def concatenated(items: Items, dim: int = 0) -> Tensor | None:
 
 
 def summed(items: Items, start: Any = 0) -> Any:
-    if not (pieces := _pieces(items)) or any(piece.dtype == torch.bool for piece in pieces):
+    if not (pieces := _pieces(items, Run.with_zeros)) or any(piece.dtype == torch.bool for piece in pieces):
         return None
     return sum((piece.sum(0, dtype=piece.dtype) for piece in pieces), start)
 
 
-def _pieces(items: Items) -> list[Tensor]:
+def _pieces(items: Items, rows_of: Callable[[Run], Packed] = lambda run: run.with_idle) -> list[Tensor]:
     """Tensors whose rows are the items. There are none unless those are tensors, and there is one."""
     if not all(
         part.padded.form == BARE_TENSOR if type(part) is Run else isinstance(part, Tensor) for part in items.parts
     ):
         return []
-    pieces = [part.with_idle.tensors[0] if type(part) is Run else part[None] for part in items.parts]
+    pieces = [rows_of(part).tensors[0] if type(part) is Run else part[None] for part in items.parts]
     return [] if all(statically_known_true(piece.shape[0] == 0) for piece in pieces) else pieces
 
 

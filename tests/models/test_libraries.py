@@ -25,6 +25,12 @@ STEPS = 6
 pytestmark = pytest.mark.filterwarnings("ignore:__array:DeprecationWarning")
 
 
+@pytest.fixture(autouse=True)
+def _default_validation():
+    """The first `torch.compile` of a process switches it off."""
+    torch.distributions.Distribution.set_default_validate_args(True)
+
+
 def covering(names, shift=0):
     """Each name on each target. The default run takes each name once, and the targets in turn."""
     return [

@@ -23,7 +23,7 @@ def check_stage(stage, channels, target, grad):
     norms = sum(isinstance(module, nn.BatchNorm2d) for module in stage[1].modules())
     for lowering in lowerings:
         assert lowering.call.label == "scan_layers"
-        assert lowering.call.xs[0].shape[0] == len(stage) - 1
+        assert lowering.call.trips == len(stage) - 1
         # One block's worth of BatchNorm, however many blocks there are.
         assert str(lowering.record.step).count("aten._native_batch_norm_legit_functional") == norms
 

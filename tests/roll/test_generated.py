@@ -17,7 +17,7 @@ TENSORS = ["a", "b", "c"]
 class Program:
     """`x` has at least four rows of three. Values stay small, and no comparison is near a tie."""
 
-    def __init__(self, seed):
+    def __init__(self, seed, is_exported):
         self.random, self.lines, self.loops = random.Random(seed), [], 0
         self.write(0, "def program(x):")
         self.write(1, "a, b, c = x[0], x[1] * 0.5, x.new_ones(3)")
@@ -26,7 +26,9 @@ class Program:
         if self.random.random() < 0.3:
             self.loop(1, [], [])
         self.write(1, "a = a + ys[-1]")
-        self.write(1, "return a + b * c, n, rate, out, torch.stack(ys).sum(0)")
+        # In an exported program the code after a `return` is a branch, in which every shape is fixed.
+        may_stack = not is_exported or not any("return" in line for line in self.lines)
+        self.write(1, f"return a + b * c, n, rate, out, {'torch.stack(ys).sum(0)' if may_stack else 'sum(ys)'}")
 
     def write(self, depth, line):
         self.lines.append("    " * depth + line)
@@ -104,8 +106,8 @@ class Program:
             self.write(depth, self.pick(*simple))
 
 
-def generated(seed):
-    text, name = "\n".join(Program(seed).lines) + "\n", f"<program {seed}>"
+def generated(seed, is_exported=False):
+    text, name = "\n".join(Program(seed, is_exported).lines) + "\n", f"<program {seed}>"
     linecache.cache[name] = len(text), None, text.splitlines(keepends=True), name
     print(text)
     exec(compile(text, name, "exec"), namespace := {"torch": torch, "__name__": "generated"})
@@ -133,7 +135,7 @@ def test_compiled(seed, float64):
 @pytest.mark.skipif(ON_XLA, reason="exported programs hold stock operators")
 @pytest.mark.parametrize("seed", seeds(0, 20, start=200))
 def test_exported(seed, float64):
-    function = generated(seed)
+    function = generated(seed, is_exported=True)
     program = hc.export(hc.roll(Holder(function), strict=True), to(inputs(6), "cpu")).module()
     with torch.no_grad():
         for args in (inputs(6), inputs(6), inputs(6)):

@@ -14,6 +14,7 @@ from harness import (
     Fn,
     Model,
     assert_same,
+    compare,
     lowerings,
     reference,
     state,
@@ -168,7 +169,8 @@ def test_forward_mode_keeps_nothing_for_each_trip(monkeypatch):
     ] * 2
 
 
-def test_deeper_nesting_costs_no_more_than_its_square(monkeypatch):
+@pytest.mark.parametrize("start", ["tracked", "untracked", "zeros", "assigns"])
+def test_deeper_nesting_costs_no_more_than_its_square(start, monkeypatch):
     """In graphs that are made."""
     made, original = [], torch.fx.Graph.__init__
     monkeypatch.setattr(
@@ -176,18 +178,37 @@ def test_deeper_nesting_costs_no_more_than_its_square(monkeypatch):
     )
     w = torch.randn(2, device=DEVICE, requires_grad=True)
 
+    counter = types.SimpleNamespace(calls=0)
+
     def nest(depth, x):
         if not depth:
+            counter.calls += start == "assigns"
             return (x * w).sin()
+        if start == "zeros":
+            return hc.fori_loop(0, 1, lambda i, total: total + nest(depth - 1, x), torch.zeros_like(x))
         return hc.while_loop(lambda i, h: i < 1, lambda i, h: (i + 1, nest(depth - 1, h)), (0, x))[1]
 
     def cost(depth):
         made.clear()
+        x = w if start == "tracked" else w.detach()
         with hc.lowered():
-            assert_same(torch.autograd.grad(nest(depth, w).sum(), w), torch.autograd.grad(nest(0, w).sum(), w))
+            assert_same(torch.autograd.grad(nest(depth, x).sum(), w), torch.autograd.grad(nest(0, x).sum(), w))
         return len(made)
 
     assert cost(4) < 4.5 * cost(2)
+    assert counter.calls == 4 * (start == "assigns")
+
+
+def test_a_gradient_through_an_inner_loop_in_a_body_whose_carry_starts_without_grad():
+    def run(m, x):
+        def step(i, h):
+            z = h.detach().requires_grad_()
+            energy = m.ops.fori_loop(0, 2, lambda j, y: (y * m.w).sin(), z).sum()
+            return h - torch.autograd.grad(energy, z)[0] * m.w
+
+        return m.ops.fori_loop(0, 2, step, x)
+
+    compare(Fn(run, w=torch.nn.Parameter(torch.rand(3))), (torch.randn(3),), LOWERED, grad=True)
 
 
 @stock_device
