@@ -9,11 +9,12 @@ from pathlib import Path
 
 import pytest
 import torch
-from harness import DEVICE, LOWERED, TARGETS, Model, assert_same, compare, lowerings, state
+from harness import DEVICE, LOWERED, TARGETS, Model, assert_same, compare, compiled_runs, lowerings, state
 
 from examples.mnist import __main__ as example
 from examples.mnist import data, tied
 from examples.mnist.model import BatchLoop, Net, TiedNet
+from examples.spiking import __main__ as spiking
 
 FUNCTIONAL = "aten._native_batch_norm_legit_functional"
 
@@ -175,6 +176,16 @@ def test_tied_training_follows_the_python_loop(folder, capsys):
         status = tied.main(["--data", str(folder), "--target", "compile" if DEVICE == "cpu" else DEVICE])
     assert status == 0, capsys.readouterr().out
     assert any(lowering.plan is not None for lowering in seen), "no rolled backward ran"
+
+
+@pytest.mark.skipif(DEVICE != "cpu", reason="the example runs on the CPU")
+def test_the_spiking_example_trains_compiled(folder, monkeypatch, capsys):
+    monkeypatch.setattr(spiking, "STEPS", 60)
+    with compiled_runs() as ran:
+        status = spiking.main(["--data", str(folder)])
+    shown = capsys.readouterr().out
+    assert status == 0 and "times as fast" in shown, shown
+    assert len(ran) > 60, "the loop was not compiled"
 
 
 @pytest.mark.parametrize(

@@ -85,11 +85,10 @@ def traces(cell):
     return True
 
 
-@pytest.mark.parametrize("part", range(4))
-def test_every_entry_traces(part):
+def test_every_entry_traces():
     with_grad = selects_devices()
-    chosen = [cell._replace(grad=cell.grad and with_grad) for cell in covering(TABLE, "cuda")[part::4]]
-    assert sum(map(traces, chosen)) >= (len(chosen) - 1 if with_grad else len(chosen) // 5)
+    chosen = [cell._replace(grad=cell.grad and with_grad) for cell in covering(TABLE, "cuda")]
+    assert sum(map(traces, chosen)) >= (len(chosen) - 4 if with_grad else len(chosen) // 5)
 
 
 @pytest.mark.skipif(not selects_devices(), reason="this build of torch cannot track gradients of fake CUDA tensors")
