@@ -147,8 +147,8 @@ def _builtin(function: Any) -> Any:
         return substitutes.length
     if not outcomes.current.in_trip:
         return function
-    if function.__name__ == "item" and isinstance(tensor := getattr(function, "__self__", None), Tensor):
-        return functools.partial(substitutes.item, tensor)
+    if function.__name__ in ("item", "select") and isinstance(tensor := getattr(function, "__self__", None), Tensor):
+        return functools.partial(getattr(substitutes, function.__name__), tensor)
     return substitutes.IN_A_TRIP.get(id(function), function)
 
 

@@ -191,10 +191,9 @@ def counted(value: object) -> Counted | None:
 
 def source(function: Any) -> Callable[..., Any] | None:
     """What stands for `function` where only a loop sees its result, if anything does."""
-    if getattr(function, "__name__", None) == "unbind" and isinstance(
-        tensor := getattr(function, "__self__", 0), Tensor
-    ):
-        return functools.partial(_unbind, tensor)
+    if isinstance(tensor := getattr(function, "__self__", None), Tensor):
+        substitute = _SOURCES.get(id(getattr(torch, function.__name__, None)))
+        return substitute and functools.partial(substitute, tensor)
     return _SOURCES.get(id(function))
 
 
@@ -225,6 +224,29 @@ def _unbind(input: Tensor, dim: int = 0) -> Counted | tuple[Tensor, ...]:
     return rows_of(input, dim) or torch.unbind(input, dim)
 
 
+def _split(tensor: Tensor, *arguments: Any, **options: Any) -> Counted | tuple[Tensor, ...]:
+    """The function and the method have different names for the size."""
+    size, dim = (*arguments, *(options[key] for key in sorted(options, reverse=True)), 0)[:2]
+    return _pieces(tensor, size, dim) or tensor.split(size, dim)
+
+
+def _chunk(input: Tensor, chunks: Count, dim: int = 0) -> Counted | tuple[Tensor, ...]:
+    length = input.shape[dim]
+    is_even = statically_known_true(length == chunks) or (type(chunks) is int and chunks > 0 and length % chunks == 0)
+    return (_pieces(input, length // chunks, dim) if is_even else None) or input.chunk(chunks, dim)
+
+
+def _pieces(tensor: Tensor, size: Any, dim: int) -> Rows | None:
+    """None unless all have this size."""
+    length = tensor.shape[dim]
+    if type(size) not in (int, torch.SymInt) or not statically_known_true(size > 0) or not statically_known_true(length % size == 0):
+        return None
+    dim %= tensor.dim()
+    if statically_known_true(length == 0):  # It has one piece.
+        return None
+    return rows_of(tensor.unsqueeze(dim + 1) if size == 1 else tensor.unflatten(dim, (length // size, size)), dim)
+
+
 def _enumerate(iterable: Any, start: Any = 0) -> Counted | Iterator[Any]:
     inner = counted(iterable)
     return enumerate(plain(iterable), start) if inner is None else Zip([Range(_bound(start), 1, None), inner])
@@ -252,6 +274,8 @@ _SOURCES: dict[int, Callable[..., Any]] = {
     id(range): _range,
     id(itertools.count): _count,
     id(torch.unbind): _unbind,
+    id(torch.split): _split,
+    id(torch.chunk): _chunk,
     id(enumerate): _enumerate,
     id(zip): _zip,
     id(reversed): _reversed,

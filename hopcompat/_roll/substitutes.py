@@ -29,6 +29,11 @@ def item(tensor: Tensor) -> Any:
     return Number(tensor.detach().reshape(()).to(DTYPES[kind], copy=True), "the result of `.item()`")
 
 
+def select(input: Tensor, dim: int, index: Any) -> Tensor:
+    """Torch takes a tensor for the index, and would turn a `Number` away before any mode sees it."""
+    return input.select(dim, index.tensor if type(index) is Number else index)
+
+
 def _converted(kind: type, *arguments: Any) -> Any:
     value = arguments[0] if len(arguments) == 1 else None
     value = item(value) if isinstance(value, Tensor) else value
@@ -66,6 +71,7 @@ IN_A_TRIP: dict[int, Callable[..., Any]] = {
     **{id(kind): functools.partial(_converted, kind) for kind in DTYPES},
     **{id(getattr(math, name)): functools.partial(_math, name) for name in _MATH},
     **{id(function): functools.partial(_extreme, function) for function in (min, max)},
+    id(torch.select): select,
     id(print): functools.partial(_refuse, "It calls `print`, which a graph cannot. Print after the loop."),
     id(next): functools.partial(_refuse, "It calls `next`. Stack the items into a tensor before the loop."),
 }

@@ -43,6 +43,39 @@ def nested_sources(x):
 
 
 @case
+def pieces_and_selected_rows(x):
+    h, ys = x[0], []
+    for row, other in zip(x.split(1), x.T.chunk(x.size(0), dim=-1)):
+        h = (h + row).sin()[0] + other[:, 0]
+    for i, pair in enumerate(torch.split(torch.cat([x, x]).T, 2, dim=1)):
+        ys.append(pair * x.select(0, i)[:, None] + torch.select(x, 0, -1 - i).sum())
+    return h, torch.cat(ys, 1)
+
+
+@case
+def return_of_the_list_as_after_the_loop(x):
+    h, ys = x[0], []
+    for t in range(len(x)):
+        h = (h + x[t]).sin()
+        ys.append(h)
+        if t > 1 and h.sum() > -0.5:
+            return torch.stack(ys)
+    return torch.stack(ys)
+
+
+@case(exports=False)
+def return_of_the_list_from_an_inner_loop(x):
+    h, ys = x[0], []
+    for row in x:
+        for k in range(3):
+            h = (h + row * k).sin()
+            ys.append(h)
+            if len(ys) > 4 and h.sum() > 0:
+                return torch.stack(ys), k
+    return -torch.cat(ys), -1
+
+
+@case
 def sources_in_variables(x):
     steps, rows = range(1, len(x)), torch.unbind(x)
     h = x[0]

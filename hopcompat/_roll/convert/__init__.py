@@ -14,7 +14,7 @@ from __future__ import annotations
 import ast
 from types import CodeType
 
-from hopcompat._roll.convert import calls, comprehensions, iterables, lists, source, statements, syntax
+from hopcompat._roll.convert import calls, comprehensions, iterables, lists, returns, source, statements, syntax
 
 
 def convert(code: CodeType, namespace: dict[str, object], with_loops: bool) -> CodeType:
@@ -38,6 +38,7 @@ def _mangle(function: ast.FunctionDef, class_name: str | None) -> None:
 def _convert_loops(function: ast.FunctionDef, filename: str) -> None:
     if syntax.is_generator(function) or not syntax.LOOKS_AT_LOCALS.isdisjoint(syntax.names(function)):
         return
+    returns.postpone(function.body)
     comprehensions.hoist(function)
     inner = syntax.inner_functions(function)
     iterables.defer_variables(function)

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from hopcompat._roll.convert import comprehensions, syntax
 
-_MAKERS = ("range", "unbind", "count")
+_MAKERS = ("range", "unbind", "split", "chunk", "count")
 _WRAPPERS = ("enumerate", "zip", "reversed", "list", "tuple")
 
 
@@ -33,7 +33,7 @@ def defer_variables(function: ast.FunctionDef) -> None:
     }
     others |= syntax.declared(function.body, ast.Global) | syntax.declared(function.body, ast.Nonlocal)
     for node in nodes:
-        if not isinstance(node, ast.Assign) or _callee(node.value) not in ("range", "unbind"):
+        if not isinstance(node, ast.Assign) or _callee(node.value) not in ("range", "unbind", "split", "chunk"):
             continue
         if all(isinstance(target, ast.Name) and target.id not in others for target in node.targets):
             node.value = _deferred(node.value)

@@ -56,10 +56,14 @@ def _reversed_list(node: ast.AST) -> ast.expr | None:
     return node  # type: ignore[return-value]
 
 
+def grown_in(loops: Sequence[ast.AST]) -> set[str]:
+    return {added[0] for node in syntax.own_nodes(loops) if (added := _addition(node))}
+
+
 def stand_in(function: ast.FunctionDef) -> set[str]:
     """Returns the variables that may hold an `Items`."""
     loops = [node for node in syntax.own_nodes(function.body) if isinstance(node, syntax.LOOPS)]
-    grown = {added[0] for node in syntax.own_nodes(loops) if (added := _addition(node))}
+    grown = grown_in(loops)
     pairs = list(_assignments(function))
     new = [(name, value) for name, value in pairs if _is_new_list(value)]
     new = [(name, value) for name, value in new if name in grown or comprehensions.is_hoisted(value)]
