@@ -123,7 +123,9 @@ class _Call:
         """`tangents` has one, or None, for each result. It is empty if no operand has any."""
         self.operation, self.wanted, self.level, self.tangents = operation, wanted, level, tangents
         self.count = len(operation.differentiable(wanted))  # of the results
-        self.saves = operation.saves and not tangents and current_session() is None
+        # `torch.func` always passes `create_graph`. Plain autograd tracks a gradient that will be differentiated.
+        is_asked_for = level is None and not _compat.is_transformed()
+        self.saves = (operation.saves or is_asked_for) and not tangents and current_session() is None
         self.forward_mode = transforms.forward_mode_is_on()
 
 
