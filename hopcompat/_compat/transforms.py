@@ -64,6 +64,10 @@ def innermost_level() -> Level | None:
     return Level(interpreter.key().name, interpreter.level(), interpreter)  # type: ignore[arg-type]
 
 
+def in_vmap() -> bool:
+    return any(level.key().name == "Vmap" for level in _functorch.get_interpreter_stack() or ())
+
+
 def without_dead_wrapper(tensor: Tensor) -> Tensor:
     """A transform that has returned leaves its wrappers on what it saved."""
     while (inner := _functorch.unwrap_if_dead(tensor)) is not tensor:

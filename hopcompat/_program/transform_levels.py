@@ -88,6 +88,8 @@ def _differentiably(operation: Operation, operands: Sequence[Tensor], level: Lev
     is_tracked = torch.is_grad_enabled() and any(wanted) and any(operation.differentiable(wanted))
     pushed: list[Any] = []
     if any(_given(tangents)):
+        if _compat.is_tracing() and _compat.fake_mode() is None:  # There torch's operators return fake tensors.
+            fail(TraceError, "`torch.func.linearize` cannot trace a loop or a branch.\nUse `torch.func.jvp`.")
         pushed = _spread(operation.jvp(values, _given(tangents), with_values=not is_tracked), values, tangents)
         # Torch gives a tangent its value's strides by a call that XLA lacks under `vmap`.
         pushed = [t.contiguous() if t is not None and t.device.type == "xla" else t for t in pushed]

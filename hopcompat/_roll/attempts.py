@@ -14,6 +14,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from hopcompat import _compat
 from hopcompat._capture.numbers import Number, as_tensor
 from hopcompat._capture.session import current_session
+from hopcompat._compat.transforms import in_vmap
 from hopcompat._operators.while_loop import while_loop
 from hopcompat._roll import aliases, outcomes, sequences, slices, zeros
 from hopcompat._roll.items import Items, Run
@@ -125,7 +126,7 @@ class Attempt:
 
     def _as_scans(self) -> None:
         count = self._sequence.count
-        if self._site.going is None or _compat.is_tracing():
+        if self._site.going is None or _compat.is_tracing() or in_vmap():
             if (count is None or type(count) is Number) and outcomes.is_only_listing():
                 count = self.done + FIRST_STRETCH
             elif count is None or type(count) is Number:

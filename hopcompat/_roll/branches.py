@@ -10,13 +10,15 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
-from hopcompat import _compat
+from hopcompat import _compat, _context
 from hopcompat._assertions import ensure
 from hopcompat._capture.numbers import Number, as_tensor
 from hopcompat._capture.session import current_session
 from hopcompat._capture.variables import Role
+from hopcompat._compat.transforms import in_vmap
 from hopcompat._errors import CarryError, HopCompatError
 from hopcompat._operators.branches import cond, switch
+from hopcompat._operators.routing import differs_by_lane
 from hopcompat._roll import aliases, outcomes
 from hopcompat._roll.items import Run, as_run, mask_of
 from hopcompat._roll.packing import BARE_TENSOR, Differs, Opaque, Packed, Type, Unrollable, widened, widest
@@ -45,14 +47,15 @@ def negated(flag: Flag) -> Flag:
 
 
 def is_traced(flag: Flag) -> bool:
-    return isinstance(flag, Tensor) and _compat.is_tracing()
+    """Whether Python cannot branch on it."""
+    return isinstance(flag, Tensor) and (_compat.is_tracing() or differs_by_lane(flag))
 
 
 def branch(number: int, flag: Flag, first: Side, second: Side) -> None:
     site = sites[number]
     if isinstance(flag, Tensor):
         set_by_tensors.update(site.breaks)
-    if not isinstance(flag, Tensor) or not _compat.is_tracing():
+    if not isinstance(flag, Tensor) or not is_traced(flag):
         first() if flag else second()
     elif site.raises[0] is not None:
         ensure(~flag, f"The code at {site.line} ran `{site.raises[0]}`.")
@@ -93,17 +96,22 @@ def choose(
 
 
 def run_captured(site: Site, variables: Variables, device: torch.device, trip: Side) -> bool:
-    """Run a trip as a branch with one side, if it asks for the truth of tensors, which export alone cannot trace."""
+    """Run a trip as a branch with one side, if it asks for the truth of tensors, which export alone cannot trace.
+
+    Under `vmap` every trip is: torch's own has no `if` on lanes, and cannot start a recurrent cell from None.
+    """
+    is_needed = in_vmap()
 
     def asking() -> None:
         trip()
         session = aliases.active_session()
-        if not session.inner and not any(variable.role is Role.CHECK for variable in session.stand_ins):
+        if not (is_needed or session.inner or any(variable.role is Role.CHECK for variable in session.stand_ins)):
             raise Unrollable
 
     side = functools.partial(_traced_side, site, variables, device, notes := Notes(), asking)
     try:
-        results = switch(torch.zeros((), dtype=torch.int64, device=device), [side])
+        with _context.setting(programs=None, after_break=False, lowered=True):  # Like any trip apart, it is not kept.
+            results = switch(torch.zeros((), dtype=torch.int64, device=device), [side])
     except (Unrollable, HopCompatError):
         return False
     _take(variables, notes, results, is_padding=False)

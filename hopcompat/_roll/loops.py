@@ -18,6 +18,7 @@ from hopcompat import _compat, _context
 from hopcompat._assertions import ensure
 from hopcompat._capture.numbers import Number, as_tensor
 from hopcompat._capture.session import current_session
+from hopcompat._compat.transforms import in_vmap
 from hopcompat._errors import SetupError
 from hopcompat._operators.routing import device_of, lowers
 from hopcompat._roll import branches, outcomes, plans, sequences, slices
@@ -146,7 +147,8 @@ class _Loop:
         elif isinstance(count, torch.SymInt) and not (self._done == 0 and count.node.expr.is_Symbol):
             self._require(as_tensor(count, _CPU) > self._done)
         item = self._sequence.at(self._done)
-        if _compat.is_exporting() and current_session() is None and not branches.is_traced(flag):
+        may_capture = _compat.is_exporting() or in_vmap()
+        if may_capture and current_session() is None and not branches.is_traced(flag):
             trip = functools.partial(self._body, item, None)
             if branches.run_captured(self._site, self._variables, self._device, trip):
                 return
@@ -167,7 +169,7 @@ class _Loop:
         )
 
     def _step(self, flag: branches.Flag, item: object) -> None:
-        if isinstance(flag, Tensor) and _compat.is_tracing():
+        if isinstance(flag, Tensor) and branches.is_traced(flag):
             variables = Variables(self._site, self._body, flag.device)
             branches.choose(self._site, variables, flag, lambda: self._body(item, None), None)
         else:

@@ -16,6 +16,7 @@ from hopcompat._capture.session import current_session
 from hopcompat._compat import pytree
 from hopcompat._errors import describe
 from hopcompat._ir.records import Spec
+from hopcompat._operators.routing import differs_by_lane
 
 TENSOR, NUMBER = "tensor", "number"
 _CONSTANTS = (type(None), str, bytes, torch.dtype, torch.device, torch.Size)
@@ -152,7 +153,9 @@ def unpack(packed: Packed, name: str) -> Any:
         tensor = next(tensors)
         if leaf == TENSOR:
             return tensor
-        return tensor.item() if current_session() is None else Number(tensor, name)
+        if current_session() is not None:
+            return Number(tensor, name)
+        return tensor if differs_by_lane(tensor) else tensor.item()
 
     return _joined(packed.form, [value(leaf) for leaf in packed.form.leaves])
 

@@ -15,6 +15,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from hopcompat import _compat
 from hopcompat._capture.numbers import Number
+from hopcompat._operators.routing import differs_by_lane
 from hopcompat._roll.items import Items, plain
 from hopcompat._roll.packing import BARE_NUMBER, BARE_TENSOR, Packed, gathered, unpack
 
@@ -210,7 +211,8 @@ def _range(*bounds: Any) -> Counted | range:
 
 
 def _bound(value: Any) -> Count:
-    if isinstance(value, Tensor) and _compat.is_tracing() and value.numel() == 1 and not value.is_floating_point():
+    is_open = isinstance(value, Tensor) and (_compat.is_tracing() or differs_by_lane(value))
+    if is_open and value.numel() == 1 and not value.is_floating_point():
         return Number(value.reshape(()).long(), "the loop's count")
     is_traced = isinstance(value, torch.SymInt) or (type(value) is Number and value.kind is int)
     return value if is_traced else operator.index(value)
@@ -239,7 +241,11 @@ def _chunk(input: Tensor, chunks: Count, dim: int = 0) -> Counted | tuple[Tensor
 def _pieces(tensor: Tensor, size: Any, dim: int) -> Rows | None:
     """None unless all have this size."""
     length = tensor.shape[dim]
-    if type(size) not in (int, torch.SymInt) or not statically_known_true(size > 0) or not statically_known_true(length % size == 0):
+    if (
+        type(size) not in (int, torch.SymInt)
+        or not statically_known_true(size > 0)
+        or not statically_known_true(length % size == 0)
+    ):
         return None
     dim %= tensor.dim()
     if statically_known_true(length == 0):  # It has one piece.

@@ -3,6 +3,7 @@
 import copy
 import types
 
+import plain
 import pytest
 import torch
 import torch.nn.functional as F
@@ -261,3 +262,15 @@ def test_an_if_on_a_tensor_in_the_body():
         return vmap(func.hessian(lambda x: ops.fori_loop(0, 2, step, x).sum()))(xs)
 
     agree(program, (torch.tensor([[1.0, 2.0], [-1.0, -0.5]]),))
+
+
+@stock_device
+def test_linearize_is_refused_and_jvp_works():
+    def f(x, ops=hc):
+        return ops.fori_loop(0, 3, lambda i, h: h.sin() * x, x)
+
+    x = torch.randn(3)
+    with pytest.raises(hc.TraceError, match=r"Use `torch\.func\.jvp`"):
+        func.linearize(f, x)
+    with hc.lowered():
+        assert_same(func.jvp(f, (x,), (x,)), func.jvp(lambda x: f(x, plain), (x,), (x,)))
