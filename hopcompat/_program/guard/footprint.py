@@ -38,6 +38,7 @@ _REFLECTIVE = frozenset(
 # The parts of torch that a body uses, and what stands in for one. The rest is the machinery of tracing.
 _TORCH_FOR_USERS = ("torch.nn", "torch.ao", "torch.distributions", "torch.functional", sync_batch_norm.__name__)
 _MACHINERY = frozenset({"torch", "torchgen", "torch_xla", "hopcompat", "sympy", "mpmath", "numpy", "typing_extensions"})
+_MACHINERY |= {"_pytest"}  # It explains an `assert` that fails, and leads to every test of the run.
 _STANDARD = (sys.base_prefix, sys.base_exec_prefix)
 # The id of code that `hopcompat.roll` made -> the user's code, in whose place it runs
 originals: dict[int, CodeType] = {}
