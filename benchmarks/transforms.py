@@ -60,7 +60,7 @@ class Curvature(Gru):
 
 
 class Solver(nn.Module):
-    """Conjugate gradients. Each lane shifts one matrix by another amount, and so needs another number of trips."""
+    """Conjugate gradients. Each lane shifts one matrix by another amount, in no order, and so stops sooner or later."""
 
     steps = 1
 
@@ -68,7 +68,7 @@ class Solver(nn.Module):
         super().__init__()
         root = torch.randn(size, size)
         self.register_buffer("matrix", root @ root.T / size)
-        self.register_buffer("shifts", torch.logspace(-1.5, 1, batch))
+        self.register_buffer("shifts", torch.logspace(-1.5, 1, batch)[torch.randperm(batch)])
         self.register_buffer("data", torch.randn(batch, size))
 
     def solve(self, shift: Tensor, b: Tensor) -> Tensor:

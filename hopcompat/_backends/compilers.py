@@ -12,8 +12,9 @@ from torch.fx import Graph
 
 from hopcompat import _compat, _requirements
 from hopcompat._backends import run
+from hopcompat._backends.copies import fresh
 from hopcompat._ir.evaluate import evaluate
-from hopcompat._ir.records import Loop, nested, spec
+from hopcompat._ir.records import Loop, Record, Run, nested, spec
 from hopcompat._ir.sizes import Symbols
 from hopcompat._ir.specialize import specialized
 
@@ -25,7 +26,7 @@ Compiler = Callable[[Graph, Symbols], Code]
 LEAST_CALLS = 32
 
 
-def interpreted(graph: Graph, symbols: Symbols) -> Code:
+def interpreted(graph: Graph, symbols: Symbols, run: Run = run) -> Code:
     """No compiler: the calls are made one by one, and each record goes to the back end of its device."""
 
     @functools.lru_cache(maxsize=64)
@@ -65,7 +66,12 @@ class Fastest:
 
             _requirements.cpp_compiler()
             return inductor.compile_graph(graph, symbols, self.options)
-        return interpreted(graph, symbols)  # XLA compiles all that it is given.
+        return interpreted(graph, symbols, run if choice == "XLA" else _only_side)  # XLA compiles all that it is given.
+
+
+def _only_side(record: Record, operands: Sequence[Tensor]) -> list[Tensor]:
+    """A branch with one graph needs no operator."""
+    return [*map(fresh, evaluate(record.graphs[0], operands[1:], _only_side))]
 
 
 def _runs_once(graph: Graph) -> bool:

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.fx import Graph, Node
 
 from hopcompat import _compat
-from hopcompat._backends.compilers import Code, Compiler, interpreted
+from hopcompat._backends.compilers import Code, Compiler, Fastest, interpreted
 from hopcompat._compat.symbolic import no_new_guards
 from hopcompat._compat.transforms import legacy_vmap_off
 from hopcompat._errors import GradientError, fail
@@ -21,7 +21,7 @@ from hopcompat._ir.editing import call, call_record, placeholder
 from hopcompat._ir.hoisting import is_view
 from hopcompat._ir.marks import unmarked
 from hopcompat._ir.passes import select
-from hopcompat._ir.records import Branch, Count, Record, Spec, inputs, outputs, result_specs, spec
+from hopcompat._ir.records import Branch, Count, Loop, Record, Spec, all_nodes, inputs, outputs, result_specs, spec
 from hopcompat._ir.specialize import specialized
 from hopcompat._ir.tracer import lock, trace_pure
 from hopcompat._program.sizes import Sizes
@@ -79,6 +79,8 @@ class Operation:
     length: Length | None = None
     # Whether forward keeps anything for backward. Most derivatives that could be differentiated again never are.
     saves: bool = True
+    # A graph with the same results, which runs faster but is worse to transform
+    make_faster: Callable[[], Graph] | None = None
 
     def __post_init__(self) -> None:
         self._derived: dict[Hashable, Any] = {}
@@ -167,18 +169,24 @@ class Operation:
         )
 
     def _vmap(self, dims: Dims, size: Count) -> tuple[Operation, Dims]:
-        made: list[Lanes] = []
-
-        def batched(tensors: list[Tensor]) -> list[Tensor]:
-            made.extend(Vmap(size)(self.graph, [*map(Lanes, tensors, dims)]))
-            return [value.tensor for value in made]
-
         def with_lanes(like: Spec, dim: int | None) -> Spec:
             return like if dim is None else like._replace(shape=(*like.shape[:dim], size, *like.shape[dim:]))
 
-        (graph,), _ = trace_pure([batched], [*map(with_lanes, map(spec, inputs(self.graph)), dims)])
+        def traced(in_blocks: bool) -> tuple[Graph, Dims]:
+            made: list[Lanes] = []
+
+            def batched(tensors: list[Tensor]) -> list[Tensor]:
+                made.extend(Vmap(size, in_blocks)(self.graph, [*map(Lanes, tensors, dims)]))
+                return [value.tensor for value in made]
+
+            (graph,), _ = trace_pure([batched], [*map(with_lanes, map(spec, inputs(self.graph)), dims)])
+            return graph, tuple(value.dim for value in made)
+
+        graph, made = traced(in_blocks=False)
         operation = Operation(lambda: graph, self.compiler, self.length and self.length.beside(dims), self.saves)
-        return operation, tuple(value.dim for value in made)
+        if isinstance(self.compiler, Fastest) and _has_while_loop(graph) and self.compiler.choice(graph) == "C++":
+            operation.make_faster = lambda: traced(in_blocks=True)[0]
+        return operation, made
 
     def _jvp(self, given: Flags, with_values: bool) -> Partial:
         def pushed(tensors: list[Tensor]) -> list[Tensor | None]:
@@ -217,7 +225,8 @@ class Operation:
             return self._interpreted
         sizes = Sizes() if self.length is None else self.length.sizes
         with lock, sizes.compiling():
-            return self.compiler(_runnable(self.graph), sizes.symbols)
+            graph = self.graph if self.make_faster is None else self.make_faster()
+            return self.compiler(_runnable(graph), sizes.symbols)
 
 
 def calling(record: Record, operands: Sequence[Spec]) -> Graph:
@@ -226,6 +235,11 @@ def calling(record: Record, operands: Sequence[Spec]) -> Graph:
         call_record(graph, record, [placeholder(graph, like) for like in operands], result_specs(record, operands))
     )
     return graph
+
+
+def _has_while_loop(graph: Graph) -> bool:
+    records = [node.meta.get("record") for node in all_nodes(Branch((graph,)))]
+    return any(isinstance(record, Loop) and not record.xs for record in records)
 
 
 def _runnable(marked: Graph) -> Graph:

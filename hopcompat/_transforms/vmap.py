@@ -24,6 +24,7 @@ from hopcompat._ir.tracer import call_in_trace, mark_in_trace, trace_pure
 from hopcompat._transforms import build
 from hopcompat._transforms.build import Tensors
 from hopcompat._transforms.dependence import Flags, through
+from hopcompat._transforms.lane_blocks import block_of_lanes
 from hopcompat._transforms.walk import Functional, Operator, Walk, called, plain, transformable
 
 aten = torch.ops.aten
@@ -35,8 +36,9 @@ class Lanes(NamedTuple):
 
 
 class Vmap(Walk[Lanes]):
-    def __init__(self, size: Count) -> None:
-        self._size, self._is_empty = size, isinstance(size, int) and size == 0
+    def __init__(self, size: Count, in_blocks: bool = False) -> None:
+        """`in_blocks` suits compiled code on the CPU, for which a trip costs nothing but its arithmetic."""
+        self._size, self._is_empty, self._in_blocks = size, isinstance(size, int) and size == 0, in_blocks
 
     def spread(self, value: Lanes, dim: int = 0) -> Tensor:
         """With a value for each lane, along `dim`."""
@@ -116,9 +118,10 @@ class Vmap(Walk[Lanes]):
             graph = with_sums_afterwards(record, operand_specs(node))
             if graph is not None:
                 return self(graph, operands)
+        if isinstance(record, Loop) and given[0] and not record.xs:
+            return self._block_by_block(record, operands, operand_specs(node))
         if isinstance(record, Loop):
-            stop_apart = given[0] and not record.xs
-            return self._until_all_stop(record, operands) if stop_apart else self._loop(record, operands, given, made)
+            return self._loop(record, operands, given, made)
         if given[0]:
             return self._every_side(record, operands[0].tensor, operands[1:])
         arms = [partial(self._arm, graph, operands[1:], made) for graph in record.graphs]
@@ -136,6 +139,21 @@ class Vmap(Walk[Lanes]):
         xs = [x.tensor if x.dim is None else self.spread(x, 1) for x in operands[n:end]]
         results = build.like(loop, step, self.flatten(operands[:n], given[:n]), xs)
         return _unflatten(results[:n], made[:n]) + _unflatten(results[n:], made[n:], 1)
+
+    def _block_by_block(self, loop: Loop, operands: list[Lanes], specs: Sequence[Spec]) -> list[Lanes]:
+        """A block stays in the cache from trip to trip, and waits only for its own lanes."""
+        is_shared = [value.dim is None and i >= loop.carries for i, value in enumerate(operands)]
+        block = block_of_lanes(self._size, specs, is_shared) if self._in_blocks else None
+        if block is None:
+            return self._until_all_stop(loop, operands)
+
+        def step(_: Tensors, rows: Tensors) -> Tensors:
+            rest = iter(rows)
+            given = [value if value.dim is None else Lanes(next(rest), 0) for value in operands]
+            return [value.tensor for value in Vmap(block)._until_all_stop(loop, given)]
+
+        blocks = [self.spread(value).unflatten(0, (-1, block)) for value in operands if value.dim is not None]
+        return [Lanes(result.flatten(0, 1), 0) for result in build.scan(step, [], blocks)]
 
     def _until_all_stop(self, loop: Loop, operands: list[Lanes]) -> list[Lanes]:
         """A lane that has stopped makes its last trip again and again, so the last trip of all gives every result."""

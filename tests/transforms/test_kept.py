@@ -8,10 +8,11 @@ import torch
 from harness import DEVICE, ON_XLA, assert_same, lowerings, to
 from torch import func
 from torch.autograd import forward_ad
-from transform_cases import lane_by_lane
+from transform_cases import agree, lane_by_lane
 
 import hopcompat as hc
 from hopcompat._backends import compilers
+from hopcompat._transforms import lane_blocks, vmap
 
 pytestmark = pytest.mark.usefixtures("float64")
 
@@ -79,3 +80,38 @@ def test_it_is_compiled_once_for_every_length(name, compile_is, compiled):
             assert_same(ours(*to(args, DEVICE)), AROUND[name](recurrence(plain), lane_by_lane)(*args))
         assert bool(seen) == bool(compiled.made) == (call == 0) and compiled.ran
         compiled.made.clear(), compiled.ran.clear()
+
+
+def halved(ops):
+    def run(w, x, limit):
+        def trip(h, trips):
+            return (h @ w).tanh() * h / 2, trips + 1
+
+        return ops.while_loop(lambda h, trips: h.abs().sum() > limit, trip, (x, 0))
+
+    return run
+
+
+IN_BLOCKS = {
+    "values": lambda f, vmap, w, x, limits: vmap(f, (None, 1, 0))(w, x, limits),
+    "one start": lambda f, vmap, w, x, limits: vmap(f, (None, None, 0))(w, x[:, 0], limits),
+    "per sample": lambda f, vmap, w, x, limits: vmap(func.grad(lambda *a: f(*a)[0].sum()), (None, 1, 0))(w, x, limits),
+    "two levels": lambda f, vmap, w, x, limits: vmap(vmap(f, (None, 1, None)), (None, None, 0))(w, x[:, :2], limits),
+    "gradient": lambda f, vmap, w, x, limits: func.grad(lambda w: vmap(f, (None, 1, 0))(w, x, limits)[0].sum())(w),
+}
+
+
+@pytest.mark.skipif(DEVICE != "cpu", reason="only the CPU runs lanes in blocks")
+@pytest.mark.parametrize(("name", "lanes"), [*((name, 12) for name in IN_BLOCKS), ("values", 13)])
+def test_lanes_in_blocks(name, lanes, monkeypatch):
+    """The last block makes no trip. A prime number of lanes has no blocks."""
+    blocks = []
+    monkeypatch.setattr(lane_blocks, "_BLOCK_BYTES", 0)
+    monkeypatch.setattr(lane_blocks, "_LEAST_LANES", 3)
+    monkeypatch.setattr(vmap, "block_of_lanes", lambda *a: blocks.append(lane_blocks.block_of_lanes(*a)) or blocks[-1])
+    args = torch.randn(5, 5), torch.randn(5, lanes), torch.logspace(-6, 4, lanes)
+    agree(lambda ops, vmap, *args: IN_BLOCKS[name](halved(ops), vmap, *args), args, "tuned", calls=2)
+    if name == "gradient":
+        assert not blocks, "a derivative is taken of all lanes at once"
+    else:
+        assert set(blocks) == {3 if lanes == 12 else None}
