@@ -17,7 +17,7 @@ cores=$(getconf _NPROCESSORS_ONLN)
 JOBS=${JOBS:-$((cores < 16 ? cores : 16))}
 if $quick; then
     selection=(
-        tests/test_{cuda,cuda_graphs,cases,mnist,compile,export,export_gradients,gradients}.py
+        tests/test_{cuda,cases,mnist,compile,export,export_gradients,gradients}.py
         -k "not (test_cases.py or test_state_outside_a_loop) or batch_norm_1d"
     )
 else

@@ -37,9 +37,7 @@ def compile(fn: Any = None, **kwargs: Any) -> Any:
         return functools.partial(compile, **kwargs)
     if "backend" in kwargs or kwargs.get("disable"):
         return torch.compile(fn, **kwargs)
-    mode = kwargs.pop("mode", None) or "default"
-    graphs = {"triton.cudagraphs": False} if mode.endswith("no-cudagraphs") else {}  # For loops, they are the default.
-    options = {**_compat.mode_options(mode), **graphs, **(kwargs.pop("options", None) or {})}
+    options = {**_compat.mode_options(kwargs.pop("mode", None) or "default"), **(kwargs.pop("options", None) or {})}
     kwargs.pop("fullgraph", None)  # Each operator is a break in Dynamo's graph.
     compiled = torch.compile(fn, backend=_Around(options), **kwargs)
     scope = _Scope(_programs_of(fn, options, kwargs.get("dynamic")))

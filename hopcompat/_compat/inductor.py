@@ -4,12 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import importlib
-from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
-from torch.fx import Graph, GraphModule
+from torch.fx import GraphModule
 
 from hopcompat import _compat
 
@@ -37,20 +35,13 @@ def donate_nothing_in_this_compilation() -> None:
         tracers.current_tx.output.add_cleanup_hook(restore.close)
 
 
-def compile_bare(
-    graph: GraphModule, examples: list[Any], mode: Any, options: dict[str, Any]
-) -> tuple[Callable[[list[Any]], Sequence[Tensor]], Graph]:
-    """Inductor's function for `graph`, without the wrappers that AOTAutograd would run on every call.
-
-    With it comes the graph as Inductor was handed it, after the decompositions.
-    """
+def compile_bare(graph: GraphModule, examples: list[Any], mode: Any, options: dict[str, Any]) -> Any:
+    """Inductor's function for `graph`, without the wrappers that AOTAutograd would run on every call."""
     found: list[Any] = []
-    decomposed = Graph()
 
     def inner(lowered: GraphModule, inputs: list[Any], **kwargs: Any) -> Any:
         if _signature(lowered) != signature:
             raise _compat.missing("compile_fx that keeps a graph's inputs and outputs")
-        decomposed.output(decomposed.graph_copy(lowered.graph, {}))
         found.append(_compat.compile_fx_inner(lowered, inputs, **kwargs))
         return found[-1]
 
@@ -58,19 +49,7 @@ def compile_bare(
     with _compat.tracing_context(_compat.TracingContext(mode)), torch.no_grad(), _compat.disable_autocast():
         _compat.compile_fx(graph, examples, inner_compile=inner, config_patches=options)
     (compiled,) = found
-    return compiled.current_callable, decomposed
-
-
-def is_generated(operator: torch._ops.OpOverload) -> bool:
-    """Whether Inductor writes the operator's code itself, or else calls cuBLAS or cuDNN for it."""
-    lowering = importlib.import_module("torch._inductor.lowering")
-    return operator in lowering.lowerings and operator not in lowering.fallbacks
-
-
-def stop_allocating_to(pool: tuple[int, int], device: torch.device) -> None:
-    """What a CUDA graph whose recording failed may have left undone."""
-    with contextlib.suppress(RuntimeError):
-        torch._C._cuda_endAllocateToPool(device.index, pool)
+    return compiled.current_callable
 
 
 def _signature(module: GraphModule) -> tuple[int, int]:

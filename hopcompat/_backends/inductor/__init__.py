@@ -3,7 +3,7 @@
 Inductor's own loops allocate every tensor on every trip, copy a whole carry to write one row, and in its C++ wrapper
 give wrong numbers for a loop of no trips (2.13, 2.16).
 
-    loop passes  ->  tuning  ->  plan  ->  blocks  ->  interpreter  ->  replay
+    loop passes  ->  tuning  ->  plan  ->  blocks  ->  interpreter
 """
 
 from __future__ import annotations
@@ -11,7 +11,6 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
-import torch
 from torch import Tensor
 from torch.fx import Graph
 
@@ -38,12 +37,11 @@ def compile_graph(
     free = {symbol: size for symbol, size in symbols.items() if size.node.expr == symbol}
     compiler = partial(compile_block, _compat.fake_mode(), free, {**known_options(_OPTIONS), **options})
     with autograd_cache_off():
-        planner = Planner(compiler, records=bool(options.get("triton.cudagraphs", True)))
-        work = planner.graph(tuned(optimized(graph)), owned=())
+        work = Planner(compiler).graph(tuned(optimized(graph)), owned=())
 
     def code(operands: Sequence[Tensor], sizes: Sequence[int]) -> list[Tensor]:
         values = {symbol: size for symbol, size in zip(symbols, sizes) if symbol in free}
-        with _compat.disable_autocast(), torch.no_grad():
+        with _compat.disable_autocast():
             return Interpreter(values).run(work, [t.resolve_conj().resolve_neg().contiguous() for t in operands])
 
     return code

@@ -11,7 +11,6 @@ from torch.fx import Graph, GraphModule, Node
 
 from hopcompat import _compat
 from hopcompat._backends import copies
-from hopcompat._backends.inductor.cuda_graphs import can_record
 from hopcompat._backends.inductor.plan import Block
 from hopcompat._compat.inductor import compile_bare
 from hopcompat._ir.evaluate import evaluate
@@ -45,10 +44,9 @@ def compile_block(
     wrapper.output(tuple(wrapper.call_function(operator.getitem, (call, i)) for i in range(returned)))
     with mode:
         examples = [spec(node).empty() for node in inputs(graph)]
-    examples += sizes.values()
     with _compat.outer_modes_off():
-        compiled, decomposed = compile_bare(GraphModule({}, wrapper), examples, mode, {**options, **_PLAIN})
-    return Block(compiled, overwrites, can_record(decomposed))
+        compiled = compile_bare(GraphModule({}, wrapper), [*examples, *sizes.values()], mode, {**options, **_PLAIN})
+    return Block(compiled, overwrites)
 
 
 def _apply(node: Node, target: Any, args: Any, kwargs: Any) -> Any:

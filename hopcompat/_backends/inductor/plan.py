@@ -15,11 +15,9 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 
-from hopcompat._backends.inductor import cuda_graphs
-from hopcompat._backends.inductor.replay import Replays
-from hopcompat._backends.inductor.steps import Source, filled, step_of
 from hopcompat._ir.passes import extract
 from hopcompat._ir.records import Branch, Loop, Record, Spec, inputs, nested, outputs, spec
+from hopcompat._ir.scans import counted
 from hopcompat._ir.simplify import UPDATES
 
 aten = torch.ops.aten
@@ -31,7 +29,6 @@ class Block:
 
     call: Callable[[list[Any]], Sequence[Tensor]]
     overwrites: dict[int, int]  # result -> the operand that holds it afterwards; `call` returns only the others
-    is_recordable: bool  # in a CUDA graph
 
 
 @dataclass(eq=False)
@@ -49,24 +46,20 @@ class Chain:
 
 @dataclass(eq=False)
 class While:
-    """Owns its carries. `trip` is a `Step`'s graph, and runs while the first carry is true."""
+    """Owns its carries. `trip` maps all operands to the carries, and runs while the first is true."""
 
     trip: Chain
     carries: int
-    constants: list[int]
-    replays: Replays | None
 
 
 @dataclass(eq=False)
 class Scan:
-    """Owns its carries. `trip` is a `Step`'s graph."""
+    """Owns its carries. `trip` maps a counter, the `stacks` and all operands to the counter, stacks and carries."""
 
     trip: Chain
     carries: int
-    constants: list[int]
-    replays: Replays | None
-    sources: list[Source]
-    rows: list[Spec]  # of the outputs, and then of the sources
+    counter: Spec
+    stacks: list[Spec]
 
 
 @dataclass(eq=False)
@@ -80,9 +73,8 @@ Compiler = Callable[[Graph, dict[int, int]], Block]
 
 
 class Planner:
-    def __init__(self, compiler: Compiler, *, records: bool) -> None:
-        """With `records`, a loop that only launches kernels is run as CUDA graphs."""
-        self._compiler, self._records = compiler, records
+    def __init__(self, compiler: Compiler) -> None:
+        self._compiler = compiler
 
     def record(self, record: Record, operands: Sequence[Spec], owned: Collection[int] = ()) -> Work:
         if isinstance(record, Branch):
@@ -96,14 +88,10 @@ class Planner:
         return Chain([(Copy(), shared), (loop, reads)], list(range(start, start + len(outputs(record.step)))))
 
     def _loop(self, loop: Loop, operands: Sequence[Spec]) -> Work:
-        may_record = self._records and all(cuda_graphs.is_supported(like.device) for like in operands)
-        graph, sources, constants = step_of(loop, gathers=may_record)
-        trip = self.graph(graph, range(len(outputs(graph))))
-        rows = [spec(node) for node in inputs(graph)[loop.carries : len(outputs(graph)) + len(sources)]]
-        replays = Replays(graph, loop.carries, len(rows)) if may_record and _is_recordable(trip) else None
         if not loop.xs:
-            return While(trip, loop.carries, constants, replays)
-        return Scan(trip, loop.carries, constants, replays, sources, rows)
+            return While(self.graph(loop.step, range(loop.carries)), loop.carries)
+        trip, counter, stacks = counted(loop, operands)
+        return Scan(self.graph(trip.step, range(trip.carries)), loop.carries, counter, stacks)
 
     def graph(self, graph: Graph, owned: Collection[int]) -> Chain:
         numbers = {node: number for number, node in enumerate(inputs(graph))}
@@ -150,17 +138,12 @@ class Planner:
         return Chain(stages, results)
 
 
-def _is_recordable(trip: Chain) -> bool:
-    blocks = [work for work, _ in trip.stages if not isinstance(work, Copy)]
-    return bool(blocks) and all(isinstance(work, Block) and work.is_recordable for work in blocks)
-
-
 def _overwrites(block: Graph, owned: Collection[int]) -> dict[int, int]:
     """The results that are an owned input with some part replaced. Others cost as much in a new tensor."""
     free = {node: position for position, node in enumerate(inputs(block)) if position in owned}
     found = {}
     for position, result in enumerate(outputs(block)):
-        node, updated = (result.args[0], True) if result.target is filled else (result, False)
+        node, updated = result, False
         while (name := getattr(node.target, "overloadpacket", None)) in UPDATES or name in (aten.clone, aten.alias):
             node, updated = node.args[0], updated or name in UPDATES
         if updated and node in free:
