@@ -183,6 +183,7 @@ def test_one_program_serves_every_batch_size_and_the_draws_export():
     with lowerings() as seen, torch.no_grad():
         for size in (4, 5, 6):
             assert function(torch.ones(2, size, 3, device=DEVICE)).shape == (2, size, 3)
+        assert abs(function(torch.ones(2, N // 2, 3, device=DEVICE)).mean() - 7 / 3) < 0.04
     assert len(seen) == 1
     rows = torch.ones(2, N // 2, 2, device=DEVICE)
     assert abs(torch.export.export(Fn(forward), (rows,)).module()(rows).mean() - 2.5) < 0.04

@@ -116,6 +116,12 @@ def has_rule(operator: Any) -> bool:
     return _name(operator) in (*_RULES, "native_dropout")
 
 
+def is_untraceable(operator: Any, args: Sequence[Tensor]) -> bool:
+    """Torch finds the type of these draws by running them, which takes fixed sizes. It is that of their argument."""
+    is_run = _name(operator) in ("_sample_dirichlet", "_standard_gamma")
+    return is_run and not all(isinstance(size, int) for size in args[0].shape)
+
+
 def draw(operator: Any, args: Any, kwargs: Any, next_seed: Callable[[torch.device], Tensor]) -> Any:
     arguments = _compat.bound_arguments(operator, args, kwargs)
     if _name(operator) == "native_dropout":
@@ -124,7 +130,7 @@ def draw(operator: Any, args: Any, kwargs: Any, next_seed: Callable[[torch.devic
         return x * keep * (0.0 if p == 1 else 1 / (1 - p)), keep
     written = _compat.written_arguments(operator, args, kwargs)
     # torch's own draw gives the result's type, and is then dead code.
-    like = written[0] if written else operator(*args, **kwargs)
+    like = written[0] if written else args[0] if is_untraceable(operator, args) else operator(*args, **kwargs)
     if like.is_complex():
         parts = [_RULES[_name(operator)](_Source(like.real, next_seed, like.shape), arguments) for _ in range(2)]
         value = torch.complex(*parts) * (math.sqrt(0.5) if _name(operator) in ("randn", "normal") else 1)

@@ -98,6 +98,7 @@ class Session(Tracer):
         self.generator = Generator(self)
         self.has_grad = torch.is_grad_enabled()
         self.draws = False
+        self.needs_seed = False  # for a draw that torch cannot trace
         self.inner: list[Any] = []  # a `Lowering` for each loop and branch in the body
         self.refusal: HopCompatError | None = None
         self.internal = False

@@ -106,7 +106,7 @@ def _capture(call: Call, scope: Scope, after_each: Callable[[], object], session
         for variable in gained:
             variable.requires_grad, variable.is_leaf = True, False
         repeatable = differentiable or any(variable.spec.device.type == "xla" for variable in variables)
-        repeatable |= any(run.session.generator.is_steered for run in runs)
+        repeatable |= any(run.session.generator.is_steered or run.session.needs_seed for run in runs)
         rekey = repeatable and not scope.keyed_random and any(trace.draws for trace in traces)
         scope.keyed_random |= rekey
         scope.findings.gained |= {(i, carry.name) for i, carry in enumerate(carries) if carry in gained}
