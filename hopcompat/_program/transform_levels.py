@@ -26,7 +26,8 @@ from hopcompat._transforms.dependence import Flags
 Optionals = list[Tensor | None]
 
 
-def apply(operation: Operation, operands: Sequence[Tensor]) -> list[Tensor]:
+def apply(operation: Operation, operands: Sequence[Tensor], is_below: bool = False) -> list[Tensor]:
+    """`is_below` says that a level has been taken off."""
     if (session := current_session()) is not None:
         operands = [session.lift(operand) for operand in operands]
     operands = [transforms.without_dead_wrapper(operand) for operand in operands]
@@ -45,7 +46,7 @@ def apply(operation: Operation, operands: Sequence[Tensor]) -> list[Tensor]:
         )
     else:
         operands = [level.lift(operand) for operand in operands]
-    return _differentiably(operation, operands, level)
+    return _differentiably(operation, operands, level, is_plain=level is None and not is_below)
 
 
 def gradients(operation: Operation, wanted: Flags, operands: Sequence[Tensor], cotangents: Optionals) -> Optionals:
@@ -66,9 +67,9 @@ def _with_lanes(operation: Operation, operands: Sequence[Tensor], level: Level) 
     tensors, dims = zip(*map(level.unbatch, operands))
     with level.left():
         if all([dim is None for dim in dims]):
-            return apply(operation, tensors)
+            return apply(operation, tensors, is_below=True)
         batched, made = operation.vmap(operands, dims, level.lanes)
-        results = apply(batched, tensors)
+        results = apply(batched, tensors, is_below=True)
     return [*map(level.batch, results, made)]
 
 
@@ -82,7 +83,9 @@ def _with_legacy_lanes(operation: Operation, operands: Sequence[Tensor]) -> list
     return [transforms.legacy_batch(result, dim, level) for result, dim in zip(results, made)]
 
 
-def _differentiably(operation: Operation, operands: Sequence[Tensor], level: Level | None) -> list[Tensor]:
+def _differentiably(
+    operation: Operation, operands: Sequence[Tensor], level: Level | None, is_plain: bool
+) -> list[Tensor]:
     values, tangents = _unpacked(operands)
     wanted = tuple([operand.requires_grad for operand in operands])
     is_tracked = torch.is_grad_enabled() and any(wanted) and any(operation.differentiable(wanted))
@@ -94,7 +97,10 @@ def _differentiably(operation: Operation, operands: Sequence[Tensor], level: Lev
         # Torch gives a tangent its value's strides by a call that XLA lacks under `vmap`.
         pushed = [t.contiguous() if t is not None and t.device.type == "xla" else t for t in pushed]
     if is_tracked:  # Backward must meet the operands' tangents again, so they stay on.
-        return _tracked(_Call(operation, wanted, level, pushed), operands)
+        # `torch.func` always passes `create_graph`. Plain autograd tracks a gradient that will be differentiated.
+        may_save = not pushed and current_session() is None
+        saves = may_save and (operation.saves or (is_plain and operation.can_save(operands, wanted)))
+        return _tracked(_Call(operation, wanted, level, pushed, saves), operands)
     if not pushed:
         return _below(operation, operands, level)
     count = len(pushed) // 2
@@ -113,7 +119,7 @@ def _below(operation: Operation, operands: Sequence[Tensor], level: Level | None
     if level is not None:
         unwrapped = [level.unwrap(operand) for operand in operands]
         with level.left():
-            results = apply(operation, unwrapped)
+            results = apply(operation, unwrapped, is_below=True)
         return [level.wrap(result) for result in results]
     if (session := current_session()) is not None:
         return session.marks.nested(lambda: operation.graph, operands, lambda: operation.run(operands))
@@ -121,14 +127,13 @@ def _below(operation: Operation, operands: Sequence[Tensor], level: Level | None
 
 
 class _Call:
-    def __init__(self, operation: Operation, wanted: Flags, level: Level | None, tangents: Optionals) -> None:
+    def __init__(
+        self, operation: Operation, wanted: Flags, level: Level | None, tangents: Optionals, saves: bool
+    ) -> None:
         """`tangents` has one, or None, for each result. It is empty if no operand has any."""
         self.operation, self.wanted, self.level, self.tangents = operation, wanted, level, tangents
         self.count = len(operation.differentiable(wanted))  # of the results
-        # `torch.func` always passes `create_graph`. Plain autograd tracks a gradient that will be differentiated.
-        is_asked_for = level is None and not _compat.is_transformed()
-        self.saves = (operation.saves or is_asked_for) and not tangents and current_session() is None
-        self.forward_mode = transforms.forward_mode_is_on()
+        self.saves, self.forward_mode = saves, transforms.forward_mode_is_on()
 
 
 def _tracked(call: _Call, operands: Sequence[Tensor]) -> list[Tensor]:

@@ -86,6 +86,7 @@ class Operation:
         self._derived: dict[Hashable, Any] = {}
         self._differentiable: dict[Flags, Flags] = {}
         self._halves: dict[Flags, Halves] = {}
+        self._underivable: set[Flags] = set()
 
     @cached_property
     def graph(self) -> Graph:
@@ -116,6 +117,15 @@ class Operation:
     def saving(self, operands: Operands, wanted: Flags) -> Operation:
         """It gives what `resumed` needs after its results."""
         return self._once(("saving", wanted), operands, lambda other: other._like(other._halved(wanted).forward))
+
+    def can_save(self, operands: Operands, wanted: Flags) -> bool:
+        """False if it has no derivative. That is an error only once backward asks for one."""
+        if wanted not in self._underivable:
+            try:
+                self.saving(operands, wanted)
+            except (GradientError, RuntimeError):
+                self._underivable.add(wanted)
+        return wanted not in self._underivable
 
     def resumed(self, operands: Operands, wanted: Flags, seeded: Flags) -> Partial:
         """From the operands, what was saved, and the cotangents of the `seeded` results, to the gradients."""

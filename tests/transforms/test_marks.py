@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import DEVICE
+from harness import DEVICE, ON_XLA
 from torch import func
 from torch.autograd import forward_ad
 from torch.autograd.function import once_differentiable
@@ -250,11 +250,20 @@ def test_once_differentiable_gives_one_order_and_refuses_the_second():
         return loop(ops, lambda h, w: Once.apply(h @ w), w, x)
 
     agree(lambda ops, _, w, x: func.grad(lambda w: value(ops, w, x))(w), leaves())
+    agree(lambda ops, _, w, x: orders(value(ops, w, x), (w, x), 1), leaves())
     w, x = (leaf.to(DEVICE) for leaf in leaves())
     with hc.lowered(), pytest.raises(hc.GradientError, match="`Once` is `once_differentiable`"):
         orders(value(hc, w, x), (w, x), 2)
     with hc.lowered(), pytest.raises(hc.GradientError, match="`Once` has no `jvp`"):
         func.jvp(lambda w: value(hc, w, x), (w,), (w,))
+
+
+@pytest.mark.skipif(ON_XLA, reason="torch_xla does not lower its first derivative")
+def test_create_graph_takes_an_operator_without_a_second_derivative():
+    def program(ops, _, w, x):
+        return orders(loop(ops, lambda h, w: h * torch.cdist(w, w * h.sum() + 1, p=3).mean().cos(), w, x), (w, x), 1)
+
+    agree(program, leaves())
 
 
 @pytest.mark.parametrize("clones", [False, True])
