@@ -88,8 +88,8 @@ class Run:
             counts = self.mask.cumsum(0)
             wanted = position if position >= 0 else counts[-1] + position
             ensure((wanted >= 0) & (wanted < counts[-1]), "list index out of range", IndexError)
-            row = (counts <= wanted).sum().clamp(max=len(counts) - 1)
-            return unpack(self.padded.map(lambda tensor: tensor[row].clone()), "an item")
+            at = (counts <= wanted).sum().clamp(max=len(counts) - 1)
+            return unpack(self.padded.map(lambda tensor: tensor[at].clone()), "an item")
         rows = self.rows
         if type(position) is int and (held := self.lent.get(self._from_the_end(position))):
             return unpack(held[0], "an item")

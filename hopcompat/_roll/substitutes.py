@@ -31,7 +31,8 @@ def item(tensor: Tensor) -> Any:
 
 def select(input: Tensor, dim: int, index: Any) -> Tensor:
     """Torch takes a tensor for the index, and would turn a `Number` away before any mode sees it."""
-    return input.select(dim, index.tensor if type(index) is Number else index)
+    index = index.tensor if type(index) is Number else index
+    return input.select(dim, index)
 
 
 def _converted(kind: type, *arguments: Any) -> Any:

@@ -19,7 +19,8 @@ def postpone(block: list[ast.stmt]) -> None:
 def _with_returns_after(loop: ast.stmt, after: ast.stmt | None) -> list[ast.stmt]:
     if not isinstance(loop, syntax.LOOPS):
         return [loop]
-    grown, statements = lists.grown_in([loop]), [loop]
+    grown = lists.grown_in([loop])
+    statements: list[ast.stmt] = [loop]
     for block in _plain_blocks(loop.body):
         if not isinstance(node := block[-1], ast.Return) or grown.isdisjoint(syntax.names(node)):
             continue
@@ -29,7 +30,7 @@ def _with_returns_after(loop: ast.stmt, after: ast.stmt | None) -> list[ast.stmt
             block.insert(-1, syntax.assign(flag, True, node))
             test = syntax.placed(ast.If(syntax.load(flag), [node], []), node)
             statements = [syntax.assign(flag, False, loop), *statements, test]
-    return statements  # type: ignore[return-value]
+    return statements
 
 
 def _plain_blocks(block: list[ast.stmt]) -> Iterator[list[ast.stmt]]:
