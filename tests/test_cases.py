@@ -70,7 +70,10 @@ def run(case, build, target, grad):
 
 
 @pytest.mark.parametrize(("kind", "operator", "target", "grad"), list(state_cases()))
-def test_state(kind, operator, target, grad):
+def test_state(kind, operator, target, grad, request):
+    if kind == "spectral_norm" and operator in ("cond", "switch") and grad and target in set(COMPILED) - {"tuned"}:
+        reason = "the second call's backward reaches the first call's graph, as docs/compile.md says"
+        request.applymarker(pytest.mark.xfail(raises=RuntimeError, strict=True, reason=reason))
     run(STATE[kind], lambda: crossed(operator, kind), target, grad)
 
 

@@ -469,6 +469,7 @@ def test_threads_may_make_the_first_call_together():
     function = hc.compile(lambda model, x: model(x, 0))
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(work, [crossed("scan", "rebound_buffer")[0] for _ in range(4)]))
+    assert not torch.utils._python_dispatch.is_in_torch_dispatch_mode()  # Dynamo would compile nothing any more.
 
 
 @pytest.mark.usefixtures("quick")

@@ -48,6 +48,7 @@ _PRIVATE: dict[str, tuple[str, ...]] = {
     # Dynamo
     "dynamo_bypassing_wrapper": ("torch._higher_order_ops.wrap:dynamo_bypassing_wrapper",),
     "tag_activation_checkpoint": ("torch._higher_order_ops.wrap:tag_activation_checkpoint",),
+    "compile_lock": ("torch._dynamo.convert_frame:compile_lock",),
     "comptime": ("torch._dynamo.comptime:comptime",),
     "dynamo_variables": ("torch._dynamo.variables",),
     "is_side_effect_safe": ("torch._dynamo.variables.base:is_side_effect_safe",),

@@ -18,10 +18,22 @@ from hopcompat._ir.passes import extract
 from hopcompat._ir.recorder import Recorder
 from hopcompat._ir.records import Record, Spec
 
-_thread = threading.local()
-# Torch notes for the whole process whether a mode is active. Threads that trace together would leave that on, and
-# Dynamo would compile nothing from then on.
-lock = threading.RLock()
+
+class _Lock:
+    """Dynamo's own, which is reentrant, and imported on first use.
+
+    Torch notes for the whole process whether a mode is active. Threads that trace together, here or in Dynamo, would
+    leave that on, and Dynamo would compile nothing from then on.
+    """
+
+    def __enter__(self) -> None:
+        _compat.compile_lock.acquire()
+
+    def __exit__(self, *_: object) -> None:
+        _compat.compile_lock.release()
+
+
+_thread, lock = threading.local(), _Lock()
 
 
 def current() -> Tracer | None:
