@@ -14,7 +14,19 @@ def pytest_addoption(parser):
 
 def pytest_collection_modifyitems(config, items):
     if not config.getoption("--full"):
-        items[:] = [item for item in items if not item.get_closest_marker("full")]
+        items[:] = thinned([item for item in items if not item.get_closest_marker("full")])
+
+
+def thinned(items):
+    """Of one test's cases that wait for a compiler, the first and a seeded share of the others."""
+    kept, seen = [], set()
+    for item in items:
+        test, _, case = item.nodeid.partition("[")
+        one_in = 4 if "inductor" in case else 2 if harness.ON_XLA or "aot_eager" in case or "export" in case else 1
+        if (test, one_in) not in seen or "batch_norm_1d" in case or zlib.crc32(item.nodeid.encode()) % one_in == 0:
+            kept.append(item)
+        seen.add((test, one_in))
+    return kept
 
 
 def pytest_sessionstart():

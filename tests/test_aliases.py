@@ -187,6 +187,4 @@ SAVED = {
 )
 def test_backward_reads_state_from_before_its_write_back(name, target):
     model = Fn(SAVED[name], linear=nn.Linear(3, 3), calls=torch.zeros(()), ema=torch.ones(3), table=torch.rand(4, 3))
-    is_refused = target == "openxla" and name == "written by a later loop"  # as docs/devices.md says
-    with pytest.raises(RuntimeError, match="inplace operation") if is_refused else contextlib.nullcontext():
-        compare(model, (torch.randn(4, 3),), target, grad=True, zeros=True)
+    compare(model, (torch.randn(4, 3),), target, grad=True, zeros=True)
