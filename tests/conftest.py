@@ -23,7 +23,8 @@ def thinned(items):
     for item in items:
         test, _, case = item.nodeid.partition("[")
         one_in = 4 if "inductor" in case else 2 if harness.ON_XLA or "aot_eager" in case or "export" in case else 1
-        if (test, one_in) not in seen or "batch_norm_1d" in case or zlib.crc32(item.nodeid.encode()) % one_in == 0:
+        is_central = "batch_norm_1d" in case or test.startswith("tests/models/")
+        if is_central or (test, one_in) not in seen or zlib.crc32(item.nodeid.encode()) % one_in == 0:
             kept.append(item)
         seen.add((test, one_in))
     return kept
