@@ -131,10 +131,10 @@ class Operators(TorchDispatchMode):
                 f"`{func}` is given a `generator`, whose state cannot be carried.\n"
                 "Leave it out and seed with `torch.manual_seed`, or draw the numbers first and pass them as `xs`.",
             )
-        if not session.scope.keyed_random and random.is_untraceable(func, args):
-            session.needs_seed = True  # The body is traced again, with a draw from the seed in this place.
-            return torch.ones_like(args[0])
         if not session.scope.keyed_random:
+            if random.is_untraceable(func, args):
+                session.needs_seed = True  # The body is traced again, with a draw from the seed in this place.
+                return torch.ones_like(args[0])
             return self._call(func, args, kwargs)
         if not random.has_rule(func):
             session.refuse(

@@ -34,7 +34,7 @@ from hopcompat._compat.layouts import estimates
 from hopcompat._context import switches
 from hopcompat._errors import GROWS, CarryError, FirstTrip, GradientError, StateError, TraceError, describe, fail
 from hopcompat._ir import layouts, tracer
-from hopcompat._ir.records import Spec
+from hopcompat._ir.records import Spec, is_inexact
 from hopcompat._results import conform, split
 
 
@@ -76,7 +76,7 @@ def _capture(call: Call, scope: Scope, after_each: Callable[[], object], session
         if repeats and (position, carry.name) in scope.findings.gained:
             carry.requires_grad, carry.is_leaf = True, False
     is_in_draft = scope.draft is not None
-    inexact = [carry for carry in carries if carry.spec.dtype.is_floating_point or carry.spec.dtype.is_complex]
+    inexact = [carry for carry in carries if is_inexact(carry.spec)]
     may_draft = repeats and not is_in_draft and not switches.transformed
     if may_draft and inexact and not any(carry.requires_grad for carry in inexact):
         scope.draft = Draft()
