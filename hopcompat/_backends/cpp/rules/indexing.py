@@ -14,13 +14,14 @@ from hopcompat._backends.cpp.frame import Frame
 from hopcompat._backends.cpp.nests import store
 from hopcompat._backends.cpp.rules.pointwise import Operand, as_value
 from hopcompat._backends.cpp.rules.reductions import fail_if_any
-from hopcompat._backends.cpp.rules.table import rule
+from hopcompat._backends.cpp.rules.table import rule, working_dtype
 from hopcompat._backends.cpp.values import (
     ARITHMETIC,
     Lookup,
     Value,
     View,
     broadcast,
+    converted,
     expanded,
     formula,
     permuted,
@@ -114,7 +115,9 @@ def _fits(size: Dim, room: Dim) -> bool:
 
 
 def _write(frame: Frame, node: Node, x: Value, where: _Selection | None, new: Value, adds: bool) -> Value | None:
-    if where is None or new.dtype != x.dtype or (adds and x.dtype not in ARITHMETIC):
+    if where is None or (adds and x.dtype not in ARITHMETIC):
+        return None
+    if new.dtype not in (x.dtype, working_dtype(x.dtype) if adds else x.dtype):
         return None
     while len(new.shape) > len(where.shape):
         new = selected(new, 0, 0)
@@ -123,7 +126,14 @@ def _write(frame: Frame, node: Node, x: Value, where: _Selection | None, new: Va
     others = [new]
     result = frame.take(x, others, despite=frame.written_back(node)) or frame.copy(x, frame.room_for(node))
     target = where.of(result)
-    store(frame.code, target, formula("{0} + {1}", x.dtype, target, others[0]) if adds else others[0])
+    if adds and working_dtype(x.dtype) != x.dtype:
+        # An element may be met many times, and is rounded once. Of the wider memory only those elements are touched.
+        totals = where.of(frame.new(working_dtype(x.dtype), x.shape))
+        store(frame.code, totals, converted(target, totals.dtype))
+        store(frame.code, totals, formula("{0} + {1}", totals.dtype, totals, others[0]))
+        store(frame.code, target, converted(totals, x.dtype))
+    else:
+        store(frame.code, target, formula("{0} + {1}", x.dtype, target, others[0]) if adds else others[0])
     return result
 
 
@@ -163,7 +173,8 @@ def _index_copy(frame: Frame, node: Node, x: Value, dim: int, index: Value, new:
 
 @rule("index_add.default")
 def _index_add(frame: Frame, node: Node, x: Value, dim: int, index: Value, new: Value, alpha: Operand) -> Value | None:
-    scaled = formula("{0} * {1}", new.dtype, new, as_value(alpha, new.dtype))
+    dtype = working_dtype(new.dtype)
+    scaled = formula("{0} * {1}", dtype, new, as_value(alpha, dtype))
     return _write(frame, node, x, _along(frame, node, x, dim, index), scaled, True)
 
 

@@ -114,13 +114,21 @@ def _name(node: Node) -> str:
     return str(node.target).split(".")[1]
 
 
+def _keeps_precision(node: Node, number: int, operand: Operand) -> bool:
+    """Torch rounds each operand to the result's dtype, except a single factor, divisor or threshold."""
+    is_single = not isinstance(operand, (View, Formula)) or all(size == 1 for size in operand.shape)
+    return is_single and (_name(node), number) in (("mul", 1), ("div", 1), ("threshold_backward", 2))
+
+
 def _apply(frame: Frame, node: Node, template: str, *operands: Operand, dtype: torch.dtype | None = None) -> Value:
     """What is broadcast is computed first, and only once."""
     shape, hint = frame.shape(node), frame.code.dims.hint
     values = []
-    for operand in operands:
+    for number, operand in enumerate(operands):
         if isinstance(operand, Formula) and hint(*operand.shape) < hint(*shape):
             operand = frame.cheap(operand)
+        if dtype is None and not _keeps_precision(node, number, operand):
+            operand = as_value(operand, spec(node).dtype)
         values.append(as_value(operand, dtype or working_dtype(spec(node).dtype)))
     return expanded(formula(template, spec(node).dtype, *values), shape)
 
@@ -167,6 +175,8 @@ def _divide(frame: Frame, node: Node, a: Operand, b: Operand, mode: str | None =
     if not dtype.is_floating_point and 0 not in frame.shape(node) and not (isinstance(b, int) and b % 256):
         b = frame.cheap(as_value(b, dtype))
         fail_if_any(frame, formula("{0} == 0", torch.bool, b), RuntimeError, "ZeroDivisionError")
+    if name == "trunc" and dtype == torch.bfloat16 and not _keeps_precision(node, 1, b):
+        return _apply(frame, node, _ROUNDINGS[name], _apply(frame, node, _ARITHMETIC["div"], a, b))
     return _apply(frame, node, _DIVISIONS[name], a, b)
 
 
