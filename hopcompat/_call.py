@@ -54,6 +54,7 @@ class Call:
     length: int = 0  # of a scan without `xs`, whose rows are the layers' tensors and numbers
     ending: Ending | None = None
     note: str = ""  # for `explain`
+    fills_lists: bool = False  # whether each `y` of a scan holds a trip's items of a Python list, along dimension 0
 
     @property
     def trips(self) -> int:

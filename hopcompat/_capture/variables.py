@@ -12,6 +12,7 @@ import torch
 from torch.fx import Graph, Node
 
 from hopcompat._compat.layouts import estimates
+from hopcompat._ir.layouts import Order
 from hopcompat._ir.notes import Notes
 from hopcompat._ir.passes import extract, reads
 from hopcompat._ir.records import Spec
@@ -70,6 +71,7 @@ class Trace:
     quiet: set[Variable]  # written behind autograd's back, as BatchNorm does
     draws: bool
     inner: list[Any]
+    orders: dict[Output, tuple[Order, Order]] = field(default_factory=dict)  # in memory, before and after
     cotangents: dict[Output, Node] = field(default_factory=dict)
     gradients: dict[Variable, Node] = field(default_factory=dict)
     failure: Exception | None = None

@@ -21,6 +21,7 @@ from hopcompat._compat.layouts import argument_names, estimates
 Order = tuple[int, ...]
 # By an argument's position or keyword. A list of tensors has a list.
 Orders = dict[int | str, Order | list[Order | None]]
+CHANNELS_LAST = ((0, 2, 3, 1), (0, 2, 3, 4, 1))
 
 # Besides these, views, pointwise operators and the methods of `Tensor` take any layout.
 _ANY_LAYOUT = frozenset(
@@ -54,12 +55,27 @@ def takes_any_layout(operator: Any) -> bool:
 
 def order_of(tensor: Tensor) -> Order:
     """That of a contiguous tensor, if `tensor` is expanded."""
-    shape, strides = estimates(tensor.shape), estimates(tensor.stride())
+    return _order(estimates(tensor.shape), estimates(tensor.stride()))
+
+
+def order_of_rows(tensor: Tensor) -> Order:
+    return _order(estimates(tensor.shape[1:]), estimates(tensor.stride()[1:]))
+
+
+def _order(shape: Sequence[int], strides: Sequence[int]) -> Order:
     dims = range(len(shape))
     moving = [strides[dim] for dim in dims if shape[dim] > 1]
     if 0 in moving or moving == sorted(moving, reverse=True):
         return tuple(dims)
     return tuple(sorted(dims, key=lambda dim: -strides[dim]))
+
+
+def stacked_order(items: Sequence[Order], dim: int) -> Order | None:
+    """That of `torch.stack` for `items` in these orders, or None if it is contiguous. It keeps only channels-last."""
+    order = items[0]
+    if order not in CHANNELS_LAST or dim == len(order) or any(other != order for other in items):
+        return None
+    return tuple(new for old in order for new in ((old, old + 1) if old == dim else (old + (old > dim),)))
 
 
 def is_dense(tensor: Tensor) -> bool:
@@ -116,3 +132,10 @@ def laid_out(tensor: Tensor, order: Order) -> Tensor:
     if is_plain:
         return tensor.clone(memory_format=torch.contiguous_format)
     return tensor.permute(order).clone(memory_format=torch.contiguous_format).permute(inverse(order))
+
+
+def in_order(tensor: Tensor, order: Order | None) -> Tensor:
+    """A copy of `tensor` in `order`, unless that is the contiguous one. Unlike `laid_out` this gives no view."""
+    if order is None or order == tuple(range(len(order))) or tensor.device.type == "xla":
+        return tensor
+    return tensor.new_empty_strided(tensor.shape, dense_strides(tensor.shape, order)).copy_(tensor)
