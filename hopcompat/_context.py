@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import threading
 from collections.abc import Callable, Iterator
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -26,6 +26,8 @@ class _Switches(threading.local):
         self.lowered: bool | None = None
         # Whether `torch.compile` is running an operator that Dynamo did not read
         self.after_break = False
+        # How many reentrant checkpoints were running when `lowered` or `after_break` was switched on
+        self.checkpoints_outside = 0
         # Those of the `hopcompat.compile`d function that is running
         self.programs: Programs | None = None
         # Whether the body that is being traced has a `torch.func` transform or a forward-mode level around it
@@ -58,7 +60,43 @@ def lowered() -> contextlib.AbstractContextManager[None]:
 
     It shows what `torch.compile`, export and XLA will run, without a compiler.
     """
-    return contextlib.nullcontext() if torch.compiler.is_dynamo_compiling() else setting(lowered=True)
+    return contextlib.nullcontext() if torch.compiler.is_dynamo_compiling() else _lowered()
+
+
+@contextlib.contextmanager
+def _lowered() -> Iterator[None]:
+    with setting(checkpoints_outside=checkpoints_outside(), lowered=True):
+        yield
+
+
+def checkpoints_outside() -> int:
+    """The value for that switch, in a block that switches lowering on."""
+    is_on = switches.lowered or switches.after_break
+    return switches.checkpoints_outside if is_on else len(_compat.reentrant_checkpoints())
+
+
+def lower_in_recomputation() -> None:
+    """A reentrant checkpoint runs its function again in backward, when the block that switched lowering on has ended.
+
+    As a Python loop, the operator that is being lowered would then draw other random numbers.
+    """
+    if not switches.lowered and not switches.after_break:
+        return
+    now = {name: getattr(switches, name) for name in ("lowered", "after_break", "programs")}
+    for ctx in _compat.reentrant_checkpoints()[switches.checkpoints_outside :]:
+        if not isinstance(ctx.run_function, _Under):
+            ctx.run_function = _Under({**now, "checkpoints_outside": 0}, ctx.run_function)
+
+
+class _Under(NamedTuple):
+    """A function, and the switches that it runs under."""
+
+    values: dict[str, object]
+    function: Callable[..., object]
+
+    def __call__(self, *args: object, **kwargs: object) -> object:
+        with setting(**self.values):
+            return self.function(*args, **kwargs)
 
 
 @contextlib.contextmanager

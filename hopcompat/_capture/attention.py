@@ -17,7 +17,7 @@ def attention(
 ) -> Tensor:
     """`scaled_dot_product_attention`, with a dropout of its own where the draws must repeat."""
     session = current_session()
-    if session is None or not (dropout_p and session.scope.keyed_random):
+    if session is None or not (dropout_p and session.scope.draws_from_seed):
         return fused(query, key, value, attn_mask, dropout_p, *args, **kwargs)
     query, key, value = map(autocast, (query, key, value))
     if attn_mask is not None and attn_mask.dtype == torch.bool:

@@ -123,7 +123,6 @@ class Operators(TorchDispatchMode):
 
     def _draw(self, func: Any, args: Any, kwargs: Any) -> Any:
         session = self._session
-        session.draws = True
         arguments = _compat.bound_arguments(func, args, kwargs)
         if arguments.get("generator") is not None:
             session.refuse(
@@ -131,7 +130,10 @@ class Operators(TorchDispatchMode):
                 f"`{func}` is given a `generator`, whose state cannot be carried.\n"
                 "Leave it out and seed with `torch.manual_seed`, or draw the numbers first and pass them as `xs`.",
             )
-        if not session.scope.keyed_random:
+        if not session.scope.keyed_random and not random.has_rule(func):
+            session.scope.prefers_keys = False
+        if not session.scope.draws_from_seed:
+            session.torch_draws = True
             if random.is_untraceable(func, args):
                 session.needs_seed = True  # The body is traced again, with a draw from the seed in this place.
                 return torch.ones_like(args[0])
@@ -142,6 +144,12 @@ class Operators(TorchDispatchMode):
                 f"`{func}` draws random numbers that cannot be drawn again in backward, on XLA or in a nested body.\n"
                 "Build it from `torch.rand` or `torch.randn`, or draw the numbers first and pass them as `xs`.",
             )
+        session.seed_draws = True
+        for condition, message in random.requirements(func, args, kwargs):
+            if isinstance(condition, Tensor):
+                session.check(condition.all(), Failure(message, RuntimeError))
+            elif condition is False:
+                raise RuntimeError(message)
         return random.draw(func, args, kwargs, session.generator.next_seed)
 
 

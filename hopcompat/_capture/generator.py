@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import sys
+import threading
 from collections.abc import Iterable, Iterator
 from types import FrameType
 from typing import Any, NamedTuple
@@ -155,8 +156,33 @@ def acts_once(what: str) -> str:
     )
 
 
+class _Chain(threading.local):
+    owner: object = None  # the trace in which the chained loops are called, or None
+    seeds: dict[torch.device, Tensor] | None = None  # with which the last of them ended
+
+
+_chain = _Chain()
+
+
+@contextlib.contextmanager
+def chained() -> Iterator[None]:
+    """Each loop in here goes on from the last one's seed, so that the draws do not depend on where a loop is cut."""
+    before = _chain.owner, _chain.seeds
+    _chain.owner, _chain.seeds = tracer.current(), {}
+    try:
+        yield
+    finally:
+        _chain.owner, _chain.seeds = before
+
+
+def _chained_seeds() -> dict[torch.device, Tensor]:
+    return _chain.seeds if _chain.seeds is not None and _chain.owner is tracer.current() else {}
+
+
 def first_seed(effect: Effect, device: torch.device) -> Tensor:
     """A seed from torch's generator, which stays as it was if the body leaves it so."""
+    if (seed := _chained_seeds().get(device)) is not None:
+        return seed
     # Export and the compilers record no state of the generator.
     moves = effect.advances or (_compat.is_tracing() and _enclosing() is None)
     with contextlib.nullcontext() if moves else torch.random.fork_rng([device] if device.type == "cuda" else []):
@@ -166,6 +192,8 @@ def first_seed(effect: Effect, device: torch.device) -> Tensor:
 
 def pass_on(effect: Effect, last_seed: Tensor) -> None:
     """Leave torch's generators seeded, if the body does. What is drawn after the loop then depends on that alone."""
+    if effect.advances or effect.seeds:
+        _chained_seeds()[last_seed.device] = last_seed
     for stream in effect.seeds:
         if (enclosing := _enclosing()) is not None:
             enclosing.manual_seed(stream, last_seed)

@@ -1,13 +1,14 @@
 """Random operators as pure functions of a carried seed, so that a recomputed step draws the same numbers again.
 
 Element `n` of a draw is a hash of the seed and `n`, in int64 arithmetic that never overflows. That runs on every
-device and in an exported file. The seed comes from torch's generator, once for each call of an operator.
+device and in an exported file. The seed comes from torch's generator, once for each call of an operator. Draws
+are made this way with and without grad, since a reentrant `checkpoint` runs a loop first without and then with.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -15,8 +16,11 @@ from torch import Tensor
 
 from hopcompat import _compat
 from hopcompat._capture import samplers
+from hopcompat._ir import layouts
 
 _LOW = 0xFFFFFFFF
+# For a distribution, its argument that must be above zero
+_POSITIVE = {"exponential": "lambd", "cauchy": "sigma", "log_normal": "std"}
 
 
 def _mix(x: Tensor) -> Tensor:
@@ -76,10 +80,20 @@ def _bernoulli(source: _Source, a: dict[str, Any]) -> Tensor:
 def _multinomial(source: _Source, a: dict[str, Any]) -> Tensor:
     """The largest of `p / e`, with `e` exponential, is at a category drawn from `p`."""
     weights, count = a["self"], a["num_samples"]
+    if a["replacement"] and count != 1 and weights.device.type in ("cpu", "cuda") and not torch.compiler.is_exporting():
+        return _by_search(source, weights, count)
     if a["replacement"] or count == 1:
         shape = (*weights.shape[:-1], count, weights.shape[-1])
         return (weights.unsqueeze(-2) / source.shaped(shape).exponential()).argmax(-1)
     return (weights / source.shaped(weights.shape).exponential()).topk(count).indices
+
+
+def _by_search(source: _Source, weights: Tensor, count: int) -> Tensor:
+    """Inverts the distribution function, which needs no number for each pair of a sample and a category."""
+    totals = weights.cumsum(-1, dtype=torch.float64)
+    levels = source.shaped((*weights.shape[:-1], count)).bits(48).to(torch.float64) * 2.0**-48 * totals[..., -1:]
+    # Invalid weights are reported when the loop ends. Until then the result must be safe to index with.
+    return torch.searchsorted(totals, levels, right=True).clamp(max=weights.shape[-1] - 1)
 
 
 _RULES: dict[str, Callable[[_Source, dict[str, Any]], Tensor]] = {
@@ -99,6 +113,33 @@ _RULES: dict[str, Callable[[_Source, dict[str, Any]], Tensor]] = {
     "_sample_dirichlet": lambda s, a: samplers.dirichlet(s, a["self"]),
     "poisson": lambda s, a: samplers.poisson(s, a["self"]),
 }
+
+
+def requirements(operator: Any, args: Any, kwargs: Any) -> Iterator[tuple[Tensor | bool, str]]:
+    """The conditions that torch's kernel puts on its arguments, each with the message for when it does not hold."""
+    name, a = _name(operator), _compat.bound_arguments(operator, args, kwargs)
+    if name in ("bernoulli", "native_dropout"):
+        chance = a["p"] if "p" in a else a["self"]
+        yield (chance >= 0) & (chance <= 1), f"{name} expects probabilities from 0 to 1."
+    elif name == "multinomial":
+        weights = a["self"]
+        yield weights.is_floating_point(), "multinomial only supports floating-point dtypes for input."
+        yield a["num_samples"] > 0, "multinomial cannot draw fewer than one sample."
+        is_valid = (weights >= 0) & (weights < math.inf)
+        yield is_valid, "multinomial: probability tensor contains either `inf`, `nan` or element < 0"
+        yield (weights > 0).any(-1), "invalid multinomial distribution (sum of probabilities <= 0)"
+    elif name == "poisson":
+        yield a["self"] >= 0, "invalid Poisson rate, expected rate to be non-negative"
+    elif name == "normal":
+        yield a["std"] >= 0, "normal expects all elements of std >= 0.0"
+    elif name == "uniform":
+        yield a["from"] <= a["to"], "uniform_ expects a range [from, to) whose `from` is not above its `to`."
+    elif name == "randint":
+        yield a["high"] > (a.get("low") or 0), "randint expects `low` to be less than `high`."
+    elif name == "geometric":
+        yield 0 < a["p"] < 1, "geometric_ expects p to be in (0, 1)."
+    elif name in _POSITIVE:
+        yield a[_POSITIVE[name]] > 0, f"{name}_ expects {_POSITIVE[name]} > 0.0"
 
 
 def _name(operator: Any) -> str:
@@ -136,4 +177,4 @@ def draw(operator: Any, args: Any, kwargs: Any, next_seed: Callable[[torch.devic
         value = torch.complex(*parts) * (math.sqrt(0.5) if _name(operator) in ("randn", "normal") else 1)
     else:
         value = _RULES[_name(operator)](_Source(like, next_seed, like.shape), arguments)
-    return like.copy_(value) if written else value.to(like.dtype)
+    return like.copy_(value) if written else layouts.in_order(value.to(like.dtype), layouts.order_of(like))

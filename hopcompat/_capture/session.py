@@ -38,10 +38,24 @@ class Scope:
         """`example` gives, for one of the user's tensors, one with the sizes and strides to trace for."""
         self.names, self.example = names, example
         self.by_key: dict[Any, Variable] = {}
-        self.keyed_random = False
+        self.keyed_random = False  # whether every draw must come from the carried seed
+        # Whether they do so where they need not. An exported program keeps torch's own random operators. So does a body
+        # with a draw that has no rule: with grad, `roll` leaves it to Python, and both must draw the same.
+        self.prefers_keys = not _compat.is_exporting()
         self._enclosing = current_session()
         self.findings = findings or Findings()
         self.draft: Draft | None = None if self._enclosing is None else self._enclosing.scope.draft
+
+    @property
+    def draws_from_seed(self) -> bool:
+        return self.keyed_random or self.prefers_keys
+
+    def revise_draws(self, sessions: Sequence[Session], must_repeat: bool) -> bool:
+        """Settle where draws come from, after a trace of each function. Returns whether they must be traced again."""
+        if not any(session.torch_draws for session in sessions):
+            return False
+        self.keyed_random = must_repeat or any(s.generator.is_steered or s.needs_seed for s in sessions)
+        return self.keyed_random or any(session.seed_draws for session in sessions)
 
     def captured(self, tensor: Tensor) -> Variable:
         if id(tensor) not in self.by_key:
@@ -97,7 +111,8 @@ class Session(Tracer):
         self.marks = Marks(self, self.recorder.graph)
         self.generator = Generator(self)
         self.has_grad = torch.is_grad_enabled()
-        self.draws = False
+        self.torch_draws = False  # whether a draw was left to torch's own operator
+        self.seed_draws = False  # whether a draw came from the carried seed
         self.needs_seed = False  # for a draw that torch cannot trace
         self.inner: list[Any] = []  # a `Lowering` for each loop and branch in the body
         self.refusal: HopCompatError | None = None
@@ -108,6 +123,10 @@ class Session(Tracer):
         self._functional = _compat.FunctionalTensorMode()
         # Made once and kept: on 2.9, collecting them empties the tensors that they share with autograd.
         self._interceptors = interceptors(self)
+
+    @property
+    def draws(self) -> bool:
+        return self.torch_draws or self.seed_draws
 
     def modes(self) -> list[Any]:
         # The Python dispatcher gives BatchNorm a schema that admits to its writes, for cuDNN's too.

@@ -5,6 +5,8 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
+import sys
+import types
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -27,6 +29,24 @@ def never_a_frame(function: Callable[..., Any]) -> None:
     with contextlib.suppress(AttributeError):
         strategy = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.DEFAULT)
         frames.set_code_exec_strategy(function.__code__, strategy)
+
+
+def in_function_forward() -> bool:
+    """Whether the `forward` of an `autograd.Function` is running, as that of a reentrant `checkpoint` does."""
+    return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
+
+
+def reentrant_checkpoints() -> list[Any]:
+    """The `ctx` of each that is running, outermost first. Its backward will call `ctx.run_function` again."""
+    found: list[Any] = []
+    frame: types.FrameType | None = sys._getframe() if in_function_forward() else None
+    while frame is not None:
+        if frame.f_code.co_name == "forward" and frame.f_code.co_argcount:
+            ctx = frame.f_locals.get(frame.f_code.co_varnames[0])
+            if isinstance(ctx, torch.autograd.function.FunctionCtx) and hasattr(ctx, "run_function"):
+                found.insert(0, ctx)
+        frame = frame.f_back
+    return found
 
 
 def graph_break(reason: str) -> None:

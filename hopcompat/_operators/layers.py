@@ -62,7 +62,10 @@ def scan_layers(layers: Iterable[Callable[..., Any]], x: C, *args: object, **kwa
     if not is_lowered:
         return _in_python(stack, apply, x, device)
     if not torch.compiler.is_dynamo_compiling():
-        return _in_loops(stack, apply, x, device)
+        from hopcompat._capture.generator import chained
+
+        with chained():  # Grad may cut a stack into other loops, as where some layers are frozen.
+            return _in_loops(stack, apply, x, device)
     carry, trips = _carry(x, device), torch.arange(len(stack), device=device)
     final, assigned = lower(Request(apply, (), lambda: layer_call.call_of(stack, apply, (args, kwargs), carry, trips)))
     layer_call.assign(stack, assigned)
