@@ -11,11 +11,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from hopcompat import _compat
 from hopcompat._call import Call, Function, Tree
-from hopcompat._capture import aliasing, collectives, custom, marking, parting, xla
+from hopcompat._capture import aliasing, backward, collectives, custom, marking, parting, result_layouts, xla
 from hopcompat._capture.calls import Calls
 from hopcompat._capture.dispatch import Operators
 from hopcompat._capture.earlier import EarlierGraphs
@@ -106,9 +107,7 @@ def _capture(call: Call, scope: Scope, after_each: Callable[[], object], session
         for variable in gained:
             variable.requires_grad, variable.is_leaf = True, False
         repeatable = differentiable or any(variable.spec.device.type == "xla" for variable in variables)
-        repeatable |= any(run.session.generator.is_steered or run.session.needs_seed for run in runs)
-        rekey = repeatable and not scope.keyed_random and any(trace.draws for trace in traces)
-        scope.keyed_random |= rekey
+        rekey = scope.revise_draws([run.session for run in runs], repeatable)
         scope.findings.gained |= {(i, carry.name) for i, carry in enumerate(carries) if carry in gained}
         if not gained and not rekey and not (draft and draft.has_gaps):
             break
@@ -302,6 +301,7 @@ class _Run:
             quiet=quiet,
             draws=session.draws,
             inner=session.inner,
+            orders=result_layouts.noted(session, self._values),
         )
 
     def _note_memory(self, carried: dict[Variable, Tensor], results: list[Tensor], written: Iterable[Variable]) -> None:
@@ -332,35 +332,33 @@ class _Run:
         values = [self._values[output] for output in outputs]
         session.path = Path(id(sys._getframe()), can_be_root=False)
         with session.active(), redirected(), _compat.disable_autocast():
-            self._refuse_leaks(values)
+            nodes = backward.nodes_behind(values)
+            self._refuse_leaks(nodes)
             if not switches.transformed:  # A transform takes every derivative from the marks.
                 with session.marks.paused():
-                    self._backward(dict(zip(outputs, values)), leaves)
+                    self._backward(dict(zip(outputs, values)), leaves, nodes)
             custom.trace_backwards(session)
         trace.inputs.update({variable: held.node for variable, held in session.stand_ins.items()})
 
-    def _backward(self, values: dict[Output, Tensor], leaves: dict[Variable, Tensor]) -> None:
+    def _backward(self, values: dict[Output, Tensor], leaves: dict[Variable, Tensor], nodes: list[Node]) -> None:
         session, trace = self.session, self.trace
         seeds = [Variable(Role.CARRY, "cotangent", Spec.of(value)) for value in values.values()]
         cotangents = [session.stand_in(seed) for seed in seeds]
         trace.cotangents = {output: session.stand_ins.pop(seed).node for output, seed in zip(values, seeds)}
         try:
-            found = torch.autograd.grad(
-                [*values.values()], [*leaves.values()], cotangents, retain_graph=True, allow_unused=True
-            )
+            with backward.noting_causes(session, nodes, trace.cotangents.values()):
+                found = torch.autograd.grad(
+                    [*values.values()], [*leaves.values()], cotangents, retain_graph=True, allow_unused=True
+                )
         except (RuntimeError, ValueError) as error:
             trace.failure = error.with_traceback(None)
             return
         trace.gradients = {v: session.node(g) for v, g in zip(leaves, found) if g is not None}
         collectives.tie_gradients(session, trace)
 
-    def _refuse_leaks(self, values: list[Tensor]) -> None:
+    def _refuse_leaks(self, nodes: list[Node]) -> None:
         """A gradient that runs to one of the user's tensors, and not to its stand-in, would be lost."""
-        stack, seen = [value.grad_fn for value in values], set()
-        while stack:
-            if (node := stack.pop()) is None or node in seen:
-                continue
-            seen.add(node)
+        for node in nodes:
             leaf = getattr(node, "variable", None)
             if isinstance(leaf, Tensor) and not self.session.owns(leaf):
                 fail(
@@ -369,4 +367,3 @@ class _Run:
                     "that tracing cannot see, such as an extension or a stored `Function.apply`.\n"
                     "Write `Function.apply(...)` in the body, or pass the call `tensor.view_as(tensor)`.",
                 )
-            stack.extend(following for following, _ in node.next_functions)

@@ -1,4 +1,4 @@
-"""Graph to graph: keep what some outputs need, and drop what a zero makes zero."""
+"""Graph to graph: keep what some outputs need."""
 
 from __future__ import annotations
 
@@ -10,7 +10,6 @@ import torch
 from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
-from hopcompat._ir.collectives import is_tie
 from hopcompat._ir.records import Branch, Loop, Record, Size, Spec, inputs, nested, outputs, spec
 
 aten = torch.ops.aten
@@ -86,35 +85,6 @@ def _narrowed(record: Record, wanted: Collection[int]) -> tuple[Record, list[int
 def select(graph: Graph, arguments: Iterable[int], results: Iterable[int]) -> Graph:
     old_inputs, old_outputs = inputs(graph), outputs(graph)
     return extract(graph, [old_inputs[i] for i in arguments], [old_outputs[i] for i in results])
-
-
-def without_cotangents(vjp: Graph, first: int, live: Collection[int]) -> Graph:
-    """`vjp` when of its cotangents, the inputs from `first` on, only the `live` ones are given.
-
-    Autograd never runs the backward of an output that the loss does not use. Zeros are not the same: they would give
-    an unused parameter a gradient, and turn into NaN where they meet an infinity.
-    """
-    graph = extract(vjp, inputs(vjp), outputs(vjp))
-    cotangents = inputs(graph)[first:]
-    linear = set(cotangents)
-    zero = {node for position, node in enumerate(cotangents) if position not in live}
-    for node in list(graph.nodes):
-        sources = [source for source in node.all_input_nodes if source in linear]
-        if is_tie(node) and (flag := node.args[0]) in sources:  # The flag orders calls, and is no factor.
-            sources.remove(flag)
-            if flag in zero:
-                with graph.inserting_before(node):
-                    node.replace_input_with(flag, zeros_node(graph, spec(flag)))
-        if node.op != "call_function" or not sources:
-            continue
-        linear.add(node)
-        if zero.issuperset(sources):
-            zero.add(node)
-            continue
-        for source in zero.intersection(sources):
-            with graph.inserting_before(node):
-                node.replace_input_with(source, zeros_node(graph, spec(source)))
-    return extract(graph, inputs(graph), [None if node in zero else node for node in outputs(graph)])
 
 
 def zeros_node(graph: Graph, like: Spec) -> Node:

@@ -3,34 +3,52 @@
 from __future__ import annotations
 
 import copy
+import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
 from hopcompat import _backends, _compat
 from hopcompat._backends import copies
+from hopcompat._capture import backward
 from hopcompat._capture.session import current_session
 from hopcompat._capture.variables import Role
-from hopcompat._compat import transforms
+from hopcompat._compat import autograd, transforms
 from hopcompat._errors import GradientError, fail, user_line
 from hopcompat._ir import tracer
-from hopcompat._ir.records import Count, Spec
-from hopcompat._program import transform_levels
+from hopcompat._ir.evaluate import evaluate
+from hopcompat._ir.records import Branch, Count, Spec
+from hopcompat._program import absence, lists, transform_levels
+from hopcompat._program.absence import Gradients
 from hopcompat._program.program import Input, Part
 from hopcompat._program.transformed import Operation, calling
+from hopcompat._transforms.vjp.masking import Masked, masked
 
 Optionals = list[Tensor | None]
+
+
+class Given(NamedTuple):
+    """What a part's backward is called with."""
+
+    operands: Optionals  # only those that it reads
+    saved: list[Tensor]
+    cotangents: Optionals
+    checks_items: bool  # whether some rows of a list's cotangent may be absent
+
+    @property
+    def arguments(self) -> Optionals:
+        return [*self.operands, *self.saved, *self.cotangents]
 
 
 class Runner(Protocol):
     def forward(self, operands: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
         """The record's results, and what backward needs beside the operands."""
 
-    def backward(self, operands: Optionals, saved: list[Tensor], cotangents: Optionals, length: Count) -> Optionals:
-        """A gradient, or None, for each operand. It is given only those operands that it reads."""
+    def backward(self, given: Given, length: Count) -> Gradients:
+        """A gradient, or None, for each operand."""
 
     def operation(self, operands: Sequence[Tensor]) -> Operation:
         """The part, for every other derivative and for `vmap`."""
@@ -46,9 +64,37 @@ class Traced:
         plan = self.part.plan
         return (_backends.run(self.part.record, operands), []) if plan is None else plan.forward(operands)
 
-    def backward(self, operands: Optionals, saved: list[Tensor], cotangents: Optionals, length: Count) -> Optionals:
+    def backward(self, given: Given, length: Count) -> Gradients:
         assert self.part.plan is not None
-        return self.part.plan.backward(operands, saved, cotangents, length)
+        if backward.is_being_traced():
+            # Only the outermost backward knows which of these cotangents are present.
+            return Gradients(self.part.plan.backward(given.operands, given.saved, given.cotangents, length))
+        specs = [None if tensor is None else Spec.of(tensor) for tensor in given.arguments]
+        graph, places = self.backward_graph(specs, length, given.checks_items, has_flags=_compat.runs_for_real())
+        results = evaluate(graph, [tensor for tensor in given.arguments if tensor is not None], _backends.run)
+        return Gradients(results[: len(given.operands)], results[-1] if places else None, places)
+
+    def backward_graph(self, specs: list[Spec | None], length: Count, checks_items: bool, has_flags: bool) -> Masked:
+        """`specs` are those of `Given.arguments`. The graph takes the tensors among them."""
+        part, plan = self.part, self.part.plan
+        assert plan is not None
+        offset = int(isinstance(part.record, Branch))
+        count, end = offset + len(part.inputs), len(specs) - len(part.outputs)
+
+        def pullback(tensors: list[Tensor]) -> Optionals:
+            rest = iter(tensors)
+            arguments = [None if like is None else next(rest) for like in specs]
+            saved = [tensor for tensor in arguments[count:end] if tensor is not None]
+            return plan.backward(arguments[:count], saved, arguments[end:], length)
+
+        (graph,), _ = tracer.trace_pure([pullback], [like for like in specs if like is not None])
+        return masked(
+            graph,
+            sum(like is not None for like in specs[:end]),
+            checks_items=checks_items,
+            flagged=range(count if has_flags else 0),
+            by_row=[offset + i for i, given in enumerate(part.inputs) if given.role is Role.LAYER],
+        )
 
     def operation(self, operands: Sequence[Tensor]) -> Operation:
         specs = [Spec.of(operand) for operand in operands]
@@ -83,6 +129,7 @@ class Lowered(torch.autograd.Function):
         # `torch.compile` moves a copy that forward does not use into backward, which is after the write.
         used = [t if k is None else k for t, k in zip(operands, kept)] if _compat.is_compiling() else operands
         results, saved = run.runner.forward([operand.detach() for operand in used])
+        results = run.part.laid_out(results)
         ctx.run, ctx.count, ctx.others = run, len(operands), {}
         if transforms.has_saved_tensor_hooks():  # They decide what stays in memory, and check no versions.
             kept = [tensor if snapshot is None else snapshot for tensor, snapshot in zip(operands, kept)]
@@ -90,6 +137,7 @@ class Lowered(torch.autograd.Function):
             ctx.others = _for_higher_orders(operands, kept, given)
         ctx.save_for_backward(*kept, *saved)
         ctx.set_materialize_grads(False)
+        ctx.hooks = {i: weakref.ref(hooks) for i, t in enumerate(operands) if (hooks := autograd.hooks_of(t))}
         ctx.mark_non_differentiable(*[result for result, flag in zip(results, run.part.differentiable) if not flag])
         return tuple(results)
 
@@ -121,11 +169,15 @@ def _backward(ctx: Any, cotangents: Sequence[Tensor | None]) -> Optionals:
     read = run.part.plan.operands_read
     operands = [saved[i].detach() if i in read else None for i in range(ctx.count)]
     given = [cotangent if cotangent is None else _resolved(cotangent.detach()) for cotangent in given]
-    gradients = run.runner.backward(operands, [tensor.detach() for tensor in saved[ctx.count :]], given, run.length)
+    checks_items = run.part.has_items and lists.has_absent_rows()
+    arguments = Given(operands, [tensor.detach() for tensor in saved[ctx.count :]], given, checks_items)
+    gradients, needed = run.runner.backward(arguments, run.length), ctx.needs_input_grad[1:]
+    if _compat.runs_for_real():
+        return absence.delivered(ctx, gradients, needed, ctx.hooks)
     if (session := current_session()) is not None:
-        for gradient in [gradient for gradient in gradients if gradient is not None]:
+        for gradient in [gradient for gradient in gradients.values if gradient is not None]:
             session.marks.stop(gradient)
-    return [gradient if needed else None for gradient, needed in zip(gradients, ctx.needs_input_grad[1:])]
+    return [gradient if is_needed else None for gradient, is_needed in zip(gradients.values, needed)]
 
 
 def _resolved(cotangent: Tensor) -> Tensor:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import chain
@@ -12,14 +12,17 @@ from torch import Tensor
 from torch.fx import Graph
 
 from hopcompat._backends.compilers import Code, Compiler, interpreted
+from hopcompat._ir.passes import select
 from hopcompat._ir.records import Branch, Count, Loop, Spec, inputs, outputs, spec
 from hopcompat._ir.sizes import Symbols, symbols
 from hopcompat._ir.specialize import specialized_record
 from hopcompat._ir.tracer import lock, trace_pure
-from hopcompat._program.autograd import Optionals, Traced
+from hopcompat._program.absence import Gradients
+from hopcompat._program.autograd import Given, Traced
 from hopcompat._program.program import Part
 from hopcompat._program.sizes import Sizes
 from hopcompat._program.transformed import Length, Operation, calling
+from hopcompat._transforms.dependence import positions
 
 _MOST_SIZES = 16  # for which a part keeps what transforms have made of it
 
@@ -29,6 +32,7 @@ class _Function:
     graph: Graph
     code: Code
     positions: list[int]  # of the results that are not None
+    places: dict[int, int | slice]  # of the gradients' flags, which are a backward's last result
 
 
 class CompiledPart:
@@ -43,10 +47,10 @@ class CompiledPart:
             rows = range(record.carries, record.carries + record.xs)
             self._specs = [like.stacked(length) if i in rows else like for i, like in enumerate(self._specs)]
         self._traced = Traced(part)
-        self._backward: dict[tuple[bool, ...], _Function] = {}
+        self._backward: dict[tuple[tuple[bool, ...], bool], _Function] = {}
         self._operations: dict[tuple[int, ...], Operation] = {}
         if not part.is_transformed:  # Otherwise only what a transform makes of it will run.
-            self._forward = self._compile(lambda operands: [*chain(*self._traced.forward(operands))], self._specs)
+            self._forward = self._compile_forward()
 
     @property
     def forward_graph(self) -> Graph:
@@ -56,19 +60,18 @@ class CompiledPart:
         results, count = self._forward.code(operands, sizes), len(self._part.outputs)
         return results[:count], results[count:]
 
-    def backward(
-        self, sizes: tuple[int, ...], operands: Optionals, saved: list[Tensor], cotangents: Optionals
-    ) -> Optionals:
-        arguments = [*operands, *saved, *cotangents]
-        present = tuple([argument is not None for argument in arguments])
-        if present not in self._backward:
+    def backward(self, sizes: tuple[int, ...], given: Given) -> Gradients:
+        arguments = given.arguments
+        key = tuple([argument is not None for argument in arguments]), given.checks_items
+        if key not in self._backward:
             with lock:
-                self._backward[present] = self._backward.get(present) or self._compile_backward(present)
-        function = self._backward[present]
+                self._backward[key] = self._backward.get(key) or self._compile_backward(*key)
+        function = self._backward[key]
         # Compiling may have assumed more about the sizes than forward did. Later calls then get another program.
         code = function.code if self._sizes.admit(sizes) else interpreted(function.graph, self._sizes.symbols)
         found = dict(zip(function.positions, code([a for a in arguments if a is not None], sizes)))
-        return [found.get(position) for position in range(len(operands))]
+        count = len(given.operands)
+        return Gradients([found.get(position) for position in range(count)], found.get(count), function.places)
 
     def operation(self, sizes: tuple[int, ...], operands: Sequence[Tensor]) -> Operation:
         """There is one for each value of the sizes in the step. A scan's length stays open."""
@@ -101,35 +104,24 @@ class CompiledPart:
         assert self._part.plan is not None
         read = [position in self._part.plan.operands_read for position in range(len(self._specs))]
         saved = [True] * (len(outputs(self._forward.graph)) - len(self._part.outputs))
-        return self._compile_backward((*read, *saved, *self._part.differentiable)).graph
+        return self._compile_backward((*read, *saved, *self._part.differentiable), False).graph
 
-    def _compile_backward(self, present: tuple[bool, ...]) -> _Function:
+    def _compile_backward(self, present: tuple[bool, ...], checks_items: bool) -> _Function:
         made, count = [spec(node) for node in outputs(self._forward.graph)], len(self._part.outputs)
-        specs = [*self._specs, *made[count:], *made[:count]]
-
-        def backward(tensors: list[Tensor]) -> Optionals:
-            rest = iter(tensors)
-            arguments = [next(rest) if flag else None for flag in present]
-            operands, saved, cotangents = (
-                arguments[: len(self._specs)],
-                arguments[len(self._specs) : -count],
-                arguments[-count:],
-            )
-            return self._traced.backward(operands, [t for t in saved if t is not None], cotangents, self._length)
-
-        return self._compile(backward, [like for like, flag in zip(specs, present) if flag])
-
-    def _compile(self, function: Callable[[list[Tensor]], Sequence[Tensor | None]], specs: list[Spec]) -> _Function:
-        positions: list[int] = []
-
-        def present(tensors: list[Tensor]) -> list[Tensor]:
-            results = {i: result for i, result in enumerate(function(tensors)) if result is not None}
-            positions.extend(results)
-            return list(results.values())
-
+        specs = [like if flag else None for like, flag in zip([*self._specs, *made[count:], *made[:count]], present)]
         with self._sizes.compiling(), torch.no_grad():
-            (graph,), _ = trace_pure([present], specs)
-            return _Function(graph, self._compiler(graph, self._sizes.symbols), positions)
+            graph, places = self._traced.backward_graph(specs, self._length, checks_items, has_flags=True)
+            return self._compile(graph, places)
+
+    def _compile_forward(self) -> _Function:
+        with self._sizes.compiling(), torch.no_grad():
+            (graph,), _ = trace_pure([lambda operands: [*chain(*self._traced.forward(operands))]], self._specs)
+            return self._compile(graph, {})
+
+    def _compile(self, graph: Graph, places: dict[int, int | slice]) -> _Function:
+        if len(present := positions(outputs(graph))) < len(outputs(graph)):
+            graph = select(graph, range(len(inputs(graph))), present)
+        return _Function(graph, self._compiler(graph, self._sizes.symbols), present, places)
 
 
 @dataclass
@@ -142,8 +134,8 @@ class Bound:
     def forward(self, operands: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
         return self.part.forward(self.sizes, operands)
 
-    def backward(self, operands: Optionals, saved: list[Tensor], cotangents: Optionals, length: Count) -> Optionals:
-        return self.part.backward(self.sizes, operands, saved, cotangents)
+    def backward(self, given: Given, length: Count) -> Gradients:
+        return self.part.backward(self.sizes, given)
 
     def operation(self, operands: Sequence[Tensor]) -> Operation:
         return self.part.operation(self.sizes, operands)

@@ -106,7 +106,7 @@ def _operand(given: Input, tensors: list[Tensor], used: bool, part: Part) -> Ten
 
 def run(part: Part, runner: Runner, operands: list[Tensor], length: int) -> list[Tensor]:
     if part.is_transformed:
-        return transform_levels.apply(runner.operation(operands), operands)
+        return part.laid_out(transform_levels.apply(runner.operation(operands), operands))
     if (session := current_session()) is None:
         return _untransformed(part, runner, operands, length)
     operation = runner.operation(operands)
@@ -128,7 +128,9 @@ def _untransformed(part: Part, runner: Runner, operands: list[Tensor], length: i
         ]
         returned = {} if is_frozen else {i: result for i, result in enumerate(results) if not state[i]}
         guarded = export.refusing_late_gradients(part.record, operands, returned)
-        return [guarded.get(i, result) for i, result in enumerate(results)]
+        results = [guarded.get(i, result) for i, result in enumerate(results)]
+        return part.laid_out(results) if export.has_backward() else results  # ONNX has no layouts.
     results = runner.forward([operand.detach() if operand.requires_grad else operand for operand in operands])[0]
+    results = part.laid_out(results)
     draft = None if (session := current_session()) is None else session.scope.draft
     return results if draft is None else draft.tied(results, part.differentiable, operands)

@@ -12,6 +12,7 @@ from hopcompat._call import Tree
 from hopcompat._capture.assignments import Assigned
 from hopcompat._capture.closure import Slot
 from hopcompat._capture.variables import Role
+from hopcompat._ir.layouts import Order, in_order
 from hopcompat._ir.records import Record, Spec
 from hopcompat._results import Layout
 from hopcompat._transforms.vjp import Plan
@@ -47,9 +48,15 @@ class Part:
     outputs: tuple[Input | None, ...]  # whose next value each result is; None for what the function returns
     differentiable: tuple[bool, ...]
     plan: Plan | None  # None if no gradient flows
+    has_items: bool  # whether its backward can tell a list's items that have no cotangent
     failure: Exception | None  # what the body's own backward raised. As in a Python loop, only backward raises it.
     marked: Callable[[], Record]  # the record with marks, from which every other derivative comes
     is_transformed: bool  # whether it was staged under a transform or a forward-mode level. If so it has no plan.
+    orders: tuple[Order | None, ...] = ()  # in memory, of the results that are not contiguous in Python
+
+    def laid_out(self, results: list[Tensor]) -> list[Tensor]:
+        """The record's results, with the strides that the Python loop gives them."""
+        return [*map(in_order, results, self.orders)] if any(self.orders) else results
 
 
 @dataclass(frozen=True, eq=False)

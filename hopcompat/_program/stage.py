@@ -11,13 +11,13 @@ from torch import Tensor
 
 from hopcompat import _compat, _context
 from hopcompat._call import Call, Tree
-from hopcompat._capture import earlier
+from hopcompat._capture import earlier, result_layouts
 from hopcompat._capture.assignments import WithAssignments, capture_with_assignments
 from hopcompat._capture.session import Session
 from hopcompat._capture.trace import Captured
 from hopcompat._capture.variables import Output, Role, Trace, Variable
 from hopcompat._errors import FirstTrip, HopCompatError, user_line
-from hopcompat._ir import tracer
+from hopcompat._ir import cotangents, tracer
 from hopcompat._ir.notes import marked_record
 from hopcompat._ir.records import Branch, Loop, Record, Spec
 from hopcompat._program.program import Arguments, Input, Part, Program
@@ -25,6 +25,7 @@ from hopcompat._program.regions import with_regions
 from hopcompat._program.sizes import Sizes
 from hopcompat._results import Layout, split
 from hopcompat._transforms.vjp import Plan, make_plan
+from hopcompat._transforms.vjp.masking import notes_in
 
 
 @dataclass
@@ -179,12 +180,13 @@ class _Cutter:
         record: Record = (
             Loop(graphs[0], len(carried), len(rows), call.unroll, call.checkpoints) if repeats else Branch(graphs)
         )
-        plan = None
+        plan, has_items = None, False
         if differentiable and not _context.switches.transformed:
-            # Off the CPU, memory is scarcer than time.
-            keeps_more = self._is_compiled and all(variable.spec.device.type == "cpu" for variable in inputs)
+            # On XLA, memory is scarcer than time.
+            keeps_more = self._is_compiled and all(variable.spec.device.type != "xla" for variable in inputs)
             vjps = [trace.backward(inputs, outputs) for trace in traces]
             plan = make_plan(record, vjps, call.checkpoints, keeps_more)
+            has_items = cotangents.of_item in notes_in(Branch(tuple(vjps)))
         part = Part(
             record,
             inputs=tuple(map(self._input, inputs)),
@@ -192,9 +194,11 @@ class _Cutter:
             outputs=tuple(self._input(output) if isinstance(output, Variable) else None for output in outputs),
             differentiable=flags,
             plan=plan,
+            has_items=has_items,
             failure=next((trace.failure for trace in traces if trace.failure is not None), None),
             marked=marked_record(record, [trace.marked(inputs, outputs) for trace in traces]),
             is_transformed=_context.switches.transformed,
+            orders=result_layouts.orders(traces, outputs, repeats, call.fills_lists),
         )
         if reports and call.kind != "probe":
             _report(Lowering(call, self._captured, part, inputs, call.line or user_line()))

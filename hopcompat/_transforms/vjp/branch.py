@@ -10,10 +10,12 @@ from torch import Tensor
 from torch.fx import Graph
 
 from hopcompat._backends import run
+from hopcompat._ir.cotangents import absent
 from hopcompat._ir.evaluate import evaluate
-from hopcompat._ir.passes import reads, without_cotangents
+from hopcompat._ir.passes import reads
 from hopcompat._ir.records import Branch, Count, inputs, outputs, spec
 from hopcompat._transforms import build
+from hopcompat._transforms.vjp.presence import without_cotangents
 
 
 class Recomputed:
@@ -37,7 +39,7 @@ class Recomputed:
 
         def pullback(vjp: Graph, _: list[Tensor]) -> list[Tensor]:
             found = evaluate(vjp, [*operands[1:], *cotangents], run)
-            return [specs[i].zeros() if found[i] is None else found[i] for i in nonzero]
+            return [absent(specs[i].zeros()) if found[i] is None else found[i] for i in nonzero]
 
         results = build.switch(operands[0], [partial(pullback, vjp) for vjp in vjps]) if nonzero else []
         return [None, *map(dict(zip(nonzero, results)).get, range(len(specs)))]

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.fx import Graph, Node
 
 from hopcompat._errors import GradientError, fail
+from hopcompat._ir.cotangents import caused_by
 from hopcompat._ir.evaluate import evaluate
 from hopcompat._ir.marks import Follows, Refused, Rule
 from hopcompat._ir.passes import select
@@ -82,8 +83,11 @@ class Vjp(Walk[Tracked]):
             if isinstance(rule, Refused):
                 fail(GradientError, rule.message, rule.line)
             assert rule.backward is not None
+            causes = [seed for seed in cotangents if seed is not None]
             seeds = [Spec.of(value).zeros() if seed is None else seed for value, seed in zip(values, cotangents)]
-            return evaluate(rule.backward(), [*values, *given[rule.results :], *seeds], call_in_trace)
+            seeds = [caused_by(seed, *causes) for seed in seeds]
+            found = evaluate(rule.backward(), [*values, *given[rule.results :], *seeds], call_in_trace)
+            return [None if gradient is None else caused_by(gradient, *causes) for gradient in found]
 
         self._tape.append((sources, made, pullback))
         return made

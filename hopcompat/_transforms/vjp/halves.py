@@ -16,6 +16,7 @@ from hopcompat._ir.tracer import trace_pure
 from hopcompat._transforms.build import Tensors
 from hopcompat._transforms.dependence import Flags, positions
 from hopcompat._transforms.vjp.graphs import Optionals, Tracked, Vjp
+from hopcompat._transforms.vjp.masking import masked
 
 
 def whole_backward(graph: Graph, wanted: Flags, seeded: Flags, keeps_products: bool) -> Graph:
@@ -56,7 +57,8 @@ def _backward(graph: Graph, wanted: Flags, seeded: Flags, saved: list[Spec], mak
         return vjp.gradients([results[i] for i in positions(seeded)], tensors[end:], arguments)
 
     cotangents = [spec(outputs(graph)[i]) for i in positions(seeded)]
-    return trace_pure([backward], [*map(spec, inputs(graph)), *saved, *cotangents])[0][0]
+    (traced,), _ = trace_pure([backward], [*map(spec, inputs(graph)), *saved, *cotangents])
+    return masked(traced, end).graph
 
 
 class _Saving(Vjp):

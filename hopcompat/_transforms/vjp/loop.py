@@ -10,12 +10,14 @@ from torch import Tensor
 from torch.fx import Graph
 
 from hopcompat._backends import run
+from hopcompat._ir.cotangents import absent
 from hopcompat._ir.evaluate import evaluate
-from hopcompat._ir.passes import carries_feeding, extract, reads, select, without_cotangents
+from hopcompat._ir.passes import carries_feeding, extract, reads, select
 from hopcompat._ir.records import Count, Loop, counter_device, inputs, outputs, row, spec
 from hopcompat._transforms import build
 from hopcompat._transforms.build import Tensors
 from hopcompat._transforms.vjp import schedule
+from hopcompat._transforms.vjp.presence import without_cotangents
 from hopcompat._transforms.vjp.residuals import Residuals, residuals
 
 Gradients = list[Tensor | None]
@@ -41,8 +43,8 @@ class _Pullback:
 
     def start(self) -> Tensors:
         given = [(self._cotangents[i], self._specs[i]) for i in self._carries]
-        sums = [self._specs[i].zeros() for i in self._constants]
-        return [like.zeros() if cotangent is None else cotangent for cotangent, like in given] + sums
+        sums = [absent(self._specs[i].zeros()) for i in self._constants]
+        return [absent(like.zeros()) if cotangent is None else cotangent for cotangent, like in given] + sums
 
     def __call__(self, carry: Tensors, arguments: Sequence[Tensor | None], trip: Tensor) -> Tensors:
         """The next carry, then this trip's gradients for `xs`."""
@@ -51,7 +53,7 @@ class _Pullback:
             cotangents[i] = cotangent
         cotangents += [None if ys is None else row(ys, trip) for ys in self._cotangents[self._loop.carries :]]
         found = evaluate(self._vjp, [*arguments, *cotangents], run)
-        flowing = [self._specs[i].zeros() if found[i] is None else found[i] for i in self._carries]
+        flowing = [absent(self._specs[i].zeros()) if found[i] is None else found[i] for i in self._carries]
         sums = [total + found[i] for i, total in zip(self._constants, carry[len(self._carries) :])]
         return flowing + sums + [found[i] for i in self._xs]
 

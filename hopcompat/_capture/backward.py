@@ -1,0 +1,81 @@
+"""Watches autograd while a body's backward is traced, to note what the pure graph of that backward would not show."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
+
+from torch import Tensor
+from torch.autograd.graph import Node as AutogradNode
+from torch.fx import Node
+
+from hopcompat._capture.session import Session, current_session
+from hopcompat._compat import autograd
+from hopcompat._ir.cotangents import caused_by
+
+Optionals = tuple[Tensor | None, ...]
+
+_differentiating: set[Session] = set()
+
+
+def is_being_traced() -> bool:
+    """Whether this thread is tracing a body's own backward, as opposed to a gradient that the body takes."""
+    return current_session() in _differentiating
+
+
+def nodes_behind(values: Iterable[Tensor]) -> list[AutogradNode]:
+    pending, seen = [value.grad_fn for value in values], dict[AutogradNode, None]()
+    while pending:
+        if (node := pending.pop()) is not None and node not in seen:
+            seen[node] = None
+            pending.extend(following for following, _ in node.next_functions)
+    return list(seen)
+
+
+@contextlib.contextmanager
+def noting_causes(session: Session, nodes: Sequence[AutogradNode], cotangents: Iterable[Node]) -> Iterator[None]:
+    """In here, each gradient that one of `nodes` gives depends on that node's cotangents in the graph too.
+
+    It need not by its value: `round` has a gradient of zeros, and a custom backward may return anything.
+    """
+    causes = _Causes(session, cotangents)
+    with contextlib.ExitStack() as stack:
+        for node in nodes:
+            function = autograd.function_of(node)
+            if function is None:
+                stack.callback(node.register_hook(partial(causes.after, False)).remove)
+            elif not function.__module__.startswith("hopcompat."):
+                stack.callback(node.register_prehook(causes.before_custom).remove)
+                stack.callback(node.register_hook(partial(causes.after, True)).remove)
+        _differentiating.add(session)
+        stack.callback(_differentiating.remove, session)
+        yield
+
+
+class _Causes:
+    def __init__(self, session: Session, cotangents: Iterable[Node]) -> None:
+        self._session, self._linear = session, set(cotangents)
+        self._scanned = next(iter(reversed(session.recorder.graph.nodes)))
+
+    def before_custom(self, cotangents: Optionals) -> Optionals:
+        """A `Function` that gets one cotangent gets zeros for the others."""
+        given = [cotangent for cotangent in cotangents if cotangent is not None]
+        return cotangents if len(given) < 2 else tuple(c if c is None else caused_by(c, *given) for c in cotangents)
+
+    def after(self, is_custom: bool, gradients: Optionals, cotangents: Optionals) -> Optionals:
+        given = [cotangent for cotangent in cotangents if cotangent is not None]
+        return tuple(
+            gradient
+            if gradient is None or (not is_custom and self._is_linear(gradient))
+            else caused_by(gradient, *given)
+            for gradient in gradients
+        )
+
+    def _is_linear(self, tensor: Tensor) -> bool:
+        node = self._session.node(tensor)
+        while self._scanned.next.op != "root":
+            self._scanned = self._scanned.next
+            if not self._linear.isdisjoint(self._scanned.all_input_nodes):
+                self._linear.add(self._scanned)
+        return node in self._linear
