@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import operator
 import pickle
 
 import pytest
@@ -158,6 +159,79 @@ def test_a_traced_loop_exports():
     program = hc.export(hc.fx.symbolic_trace(model), (x,)).module()
     assert_same(program(x), twin(x))
     assert_same(state(program), state(twin))
+
+
+def to_a_slice(m, x):
+    boxes = m.linear(x)
+    centres = boxes[:, :2]
+    centres += 10
+    return boxes
+
+
+def to_the_base_of_a_view(m, x):
+    h = m.linear(x)
+    flat = torch.flatten(h)
+    h *= 2
+    return flat
+
+
+def to_a_second_name(m, x):
+    h = kept = m.linear(x)
+    h -= x
+    return h * kept
+
+
+def through_a_module(m, x):
+    h = m.linear(x)
+    same = m.identity(h)
+    same /= 3
+    return h
+
+
+def to_a_number(m, x):
+    size = before = m.linear(x).shape[0]
+    size += 1
+    return m.linear(x) * size + before
+
+
+def of_a_wider_dtype(m, x):
+    h = m.linear(x)
+    h += x.double()
+    return h
+
+
+@pytest.mark.parametrize(
+    "forward", [to_a_slice, to_the_base_of_a_view, to_a_second_name, through_a_module, to_a_number, of_a_wider_dtype]
+)
+def test_augmented_assignment(forward):
+    model, args = Wrapped(forward, linear=nn.Linear(3, 3), identity=nn.Identity()), (torch.randn(4, 3),)
+    traced = pickle.loads(pickle.dumps(check(model, args)))
+    traced.graph.eliminate_dead_code()
+    traced.recompile()
+    traced.zero_grad()
+    assert_follows(traced, reference(model), args)
+
+
+def test_a_residual_sum_is_a_plain_sum():
+    def forward(m, x):
+        h = m.drop(m.linear(x))
+        h += x
+        h += x
+        return h
+
+    traced = check(Wrapped(forward, linear=nn.Linear(3, 3), drop=nn.Dropout()), (torch.randn(4, 3),))
+    assert [node.target for node in traced.graph.nodes if node.op == "call_function"] == [operator.add] * 2
+
+
+def test_an_autocast_block_of_any_device_stays_one_node():
+    def forward(m, x):
+        torch.set_autocast_enabled("xpu", True)
+        try:
+            return x * 2
+        finally:
+            torch.set_autocast_enabled("xpu", False)
+
+    assert called(check(nn.Sequential(Wrapped(forward)), (torch.randn(4, 3),))) == ["0"]
 
 
 def writes(m, x):

@@ -23,13 +23,6 @@ def in_place(name: str, target: Any, value: Any) -> Any:
     return getattr(operator, name)(target, value)
 
 
-def _may_outlive_call(node: Node) -> bool:
-    """Whether it may be an argument or the model's own tensor, or a view of one."""
-    while node.op == "call_method" or node.target in (getattr, operator.getitem, in_place):
-        node = node.all_input_nodes[0]
-    return node.op in ("get_attr", "placeholder")
-
-
 class Value(Proxy):
     def __getattr__(self, name: str) -> Any:
         return _Attribute(self, name)
@@ -43,9 +36,7 @@ class Value(Proxy):
         self.tracer.create_proxy("call_function", operator.setitem, (self, index, value), {})
 
     def _augment(self, value: Any, name: str) -> Any:
-        """Stock fx reads `a += b` as `a = a + b`. For a residual sum that is right, and what fx passes expect."""
-        if not _may_outlive_call(self.node):
-            return NotImplemented
+        """Stock fx reads `a += b` as `a = a + b`, which a view of `a` or another name for it would miss."""
         result = self.tracer.create_proxy("call_function", in_place, (name, self, value), {})
         return self if self.node.op == "get_attr" else result
 

@@ -17,8 +17,12 @@ from hopcompat import _compat, _context
 from hopcompat._capture.closure import Change, Closure
 from hopcompat._compat import export as export_compat
 from hopcompat._errors import TraceError
+from hopcompat._fx import writes
 from hopcompat._fx.deferred import defer
 from hopcompat._fx.proxies import Mode, Recording, Value, in_place
+
+_DEVICES = ("cpu", "cuda", "hpu", "ipu", "maia", "mps", "mtia", "privateuseone", "xla", "xpu")
+_AUTOCAST_DEVICES = [device for device in _DEVICES if torch.amp.is_autocast_available(device)]
 
 
 class Finished(BaseException):
@@ -55,6 +59,7 @@ class FaithfulTracer(Tracer):
         finally:
             for module, mode in modes.items():
                 module.training = mode
+        writes.remove_unseen(graph, root)
         for node in graph.find_nodes(op="call_module"):
             if node.target in self._added:
                 root.add_module(node.target, self._added[node.target].train(root.training))
@@ -167,5 +172,6 @@ def _apply(forward: Callable[..., Any], root: nn.Module, args: Any, kwargs: Any)
     return forward(root, *args, **kwargs)
 
 
-def _modes() -> tuple[bool, ...]:
-    return torch.is_grad_enabled(), torch.is_autocast_enabled("cpu"), torch.is_autocast_enabled("cuda")
+def _modes() -> tuple[object, ...]:
+    casts = [torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device) for device in _AUTOCAST_DEVICES]
+    return torch.is_grad_enabled(), *casts
