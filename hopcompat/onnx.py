@@ -22,7 +22,7 @@ from hopcompat._compat import export as export_compat
 from hopcompat._errors import ArgumentError, SetupError, describe, fail
 from hopcompat._interop import export as exporting
 
-__all__ = ["Exported", "export"]
+__all__ = ["Exported", "export", "load_state"]
 
 _NEXT = ".next"
 
@@ -60,7 +60,8 @@ def export(
     """Write the model to the ONNX file `f`, with its loops as `Loop` or `Scan` and its branches as `If`.
 
     A tensor `name` that the model writes becomes the input `name` and the output `name.next`. The initial values are
-    in the result, and beside the file: `model.state.npz` for `model.onnx`. The model is left unchanged.
+    in the result, and beside the file: `model.state.npz` for `model.onnx`, which `load_state` reads. The model is left
+    unchanged.
 
     Args:
         module: The model, in the mode (train or eval) that the file is to have.
@@ -106,6 +107,28 @@ def export(
     if state:
         _save_arrays(Path(f).with_suffix(".state.npz"), state)
     return Exported(pure.inputs, pure.outputs, state, pure.updates, model.opset_imports[""])
+
+
+def load_state(f: str | os.PathLike[str]) -> dict[str, np.ndarray]:
+    """The initial state that `export` wrote beside the ONNX file `f`, in the dtypes of that file's inputs.
+
+    `np.load` reads the state too, but gives float32 for the dtypes that NumPy lacks, such as bfloat16.
+    """
+    ir = _onnx_ir()
+    if not isinstance(f, (str, os.PathLike)):
+        fail(ArgumentError, f"`f` must be a path, but it is a {describe(f)}.")
+    if Path(f).suffix == ".npz":
+        fail(ArgumentError, f"`f` is `{f}`. Pass the path of the ONNX file, which has the dtypes.")
+    dtypes = {value.name: value.dtype for value in ir.load(f).graph.inputs}
+    with np.load(path := Path(f).with_suffix(".state.npz")) as saved:
+        arrays = dict(saved)
+    if unknown := [name for name in arrays if name not in dtypes]:
+        fail(ArgumentError, f"`{path}` holds `{unknown[0]}`, which is no input of `{f}`. Export the model again.")
+    # Earlier releases stored the dtypes that NumPy lacks as raw bytes.
+    return {
+        name: array.view(dtypes[name].numpy()) if array.dtype.kind == "V" else array.astype(dtypes[name].numpy())
+        for name, array in arrays.items()
+    }
 
 
 def _onnx_ir() -> Any:
@@ -324,4 +347,5 @@ def _save_arrays(path: Path, arrays: dict[str, np.ndarray]) -> None:
     with zipfile.ZipFile(path, "w") as archive:
         for name, array in arrays.items():
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                np.save(member, array)
+                # The format has no name for a dtype from outside NumPy. float32 holds each of their values exactly.
+                np.save(member, array if array.dtype.type.__module__ == "numpy" else array.astype(np.float32))

@@ -227,6 +227,43 @@ def test_names_initial_values_and_a_written_argument(path):
     assert [result.tolist() for result in results] == [[1, 1], [5, 6], [5, 6], [1, 1], 6]
 
 
+class Narrow(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("total", torch.tensor([1.5, -3e30], dtype=torch.bfloat16))
+        self.register_buffer("calls", torch.tensor(2**40 + 1))
+
+    def forward(self, x):
+        self.total.add_(x)
+        self.calls.add_(1)
+        return x * 2
+
+
+def test_state_in_a_dtype_that_numpy_lacks(path):
+    model, beside = Narrow(), path.with_name("model.state.npz")
+    exported = hc.onnx.export(model, (torch.ones(2, dtype=torch.bfloat16),), path)
+
+    def assert_loads():
+        loaded = hc.onnx.load_state(path)
+        assert {name: array.dtype.name for name, array in loaded.items()} == {"total": "bfloat16", "calls": "int64"}
+        assert loaded["total"].astype(np.float32).tolist() == model.total.tolist() and loaded["calls"] == 2**40 + 1
+
+    with np.load(beside) as saved:
+        assert saved["total"].tolist() == model.total.tolist()
+    assert_loads()
+
+    np.savez(beside, **exported.state)  # as earlier releases wrote it
+    with np.load(beside) as saved:
+        assert saved["total"].dtype == "V2"
+    assert_loads()
+
+    with pytest.raises(hc.ArgumentError, match="path of the ONNX file"):
+        hc.onnx.load_state(beside)
+    np.savez(beside, other=np.ones(2))
+    with pytest.raises(hc.ArgumentError, match="`other`, which is no input"):
+        hc.onnx.load_state(path)
+
+
 def without_statistics():
     return nn.Sequential(nn.Conv2d(3, 32, 3), nn.BatchNorm2d(32, track_running_stats=False), nn.ReLU()).eval()
 
