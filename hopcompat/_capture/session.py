@@ -13,7 +13,7 @@ from torch.fx import Node
 
 from hopcompat import _compat
 from hopcompat._assertions import Failure
-from hopcompat._capture import questions
+from hopcompat._capture import questions, small_sizes
 from hopcompat._capture.generator import Generator
 from hopcompat._capture.history import History
 from hopcompat._capture.marking import Marks
@@ -138,6 +138,7 @@ class Session(Tracer):
             _autocast_cache_off(),
             _compat.assignment_hook_off(),
             self.generator.watching(),
+            small_sizes.checked() if torch.compiler.is_exporting() else contextlib.nullcontext(),
             *self._interceptors,
         ]
 

@@ -160,7 +160,7 @@ def _traced_call(
 
     `lost` gains the changes that the program cannot keep, each with the reason.
     """
-    from hopcompat._capture import side_effects
+    from hopcompat._capture import side_effects, small_sizes
     from hopcompat._capture.closure import Closure
     from hopcompat._capture.indexing import Indexing
 
@@ -172,6 +172,7 @@ def _traced_call(
             _compat.assignment_hook_off(),
             _context.following_assignments(),
             export_compat.intercept_functions(_without_backward),
+            small_sizes.checked(),
             Indexing(),
             _Writes(traced),
         ):
