@@ -6,6 +6,7 @@ Where Python would raise, or go past 64 bits, the graph checks for that.
 
 from __future__ import annotations
 
+import functools
 import math
 import operator
 from collections.abc import Callable, Sequence
@@ -22,10 +23,12 @@ from hopcompat._capture.indexing import dim_at, refuse_slice
 from hopcompat._capture.session import current_session
 from hopcompat._capture.stack import is_about_to_raise
 from hopcompat._errors import HopCompatError, TraceError, located
+from hopcompat._ir.records import Spec, counter_device, is_inexact
 
 Kind = type[bool] | type[int] | type[float]
 DTYPES: dict[Kind, torch.dtype] = {bool: torch.bool, int: torch.int64, float: torch.float64}
 LARGEST = 2**62
+WITHOUT_FLOAT64 = ("mps",)  # On these devices a float stays on the host, and is rounded when it meets a tensor.
 _KINDS: dict[type, Kind] = {
     **{kind: kind for kind in DTYPES},
     **{torch.SymBool: bool, torch.SymInt: int, torch.SymFloat: float},
@@ -43,14 +46,26 @@ def kind_of(value: object) -> Kind | None:
 
 
 def as_tensor(value: Any, device: torch.device, kind: Kind | None = None) -> Tensor:
+    """The number as a 0-d tensor on `device`, or on the host if that device cannot hold it."""
     dtype = DTYPES[kind or kind_of(value) or float]
+    device = home(device, dtype)
     if type(value) is Number:
-        return value.tensor.to(device, dtype)
+        return moved(value.tensor, device, dtype)
     value = value.item() if isinstance(value, np.generic) else value
     if device.type == "xla" and not _compat.is_tracing():
         # As data. A constant in the graph would make each new value a new compilation.
         return torch.tensor(value, dtype=dtype).to(device)
     return torch.scalar_tensor(value, dtype=dtype, device=device)
+
+
+def home(device: torch.device, dtype: torch.dtype) -> torch.device:
+    """Where the numbers of a loop on `device` live."""
+    return torch.device("cpu") if dtype == torch.float64 and device.type in WITHOUT_FLOAT64 else device
+
+
+def moved(tensor: Tensor, device: torch.device, dtype: torch.dtype) -> Tensor:
+    """Casts on the side that wants 64 bits or has them, so that the other device never sees a float64."""
+    return tensor.to(device).to(dtype) if dtype == torch.float64 else tensor.to(dtype).to(device)
 
 
 def _binary(function: Callable[[Any, Any], Any], reflected: bool = False) -> Callable[[Number, object], Number]:
@@ -100,7 +115,8 @@ class Number:
         is_float = float in kinds or function is operator.truediv
         is_float |= function is operator.pow and type(right) is int and right < 0
         kind = float if is_float else bool if kinds == {bool} and function in _BITWISE else int
-        a, b = (as_tensor(value, self.tensor.device, kind) for value in (left, right))
+        device = counter_device([value.tensor for value in (left, right) if type(value) is Number])
+        a, b = (as_tensor(value, device, kind) for value in (left, right))
         if function in _DIVISIONS and (type(right) is Number or right == 0):
             ensure(b != 0, "division by zero", ZeroDivisionError)
             b = torch.where(b == 0, 1, b)
@@ -113,7 +129,8 @@ class Number:
             result.base, result.offset = self.base, function(self.offset, step)
         elif kind is int and function in _GROWING:
             message = f"An int that is computed from `{self.name}` needs more than 62 bits. Make it a float."
-            ensure(function(a.double(), b.double()).abs() < LARGEST, message)
+            # An estimate will do, since an int64 has a bit to spare.
+            ensure(function(a.float(), b.float()).abs() < float(LARGEST), message)
         elif function is operator.pow:
             message = f"A power that is computed from `{self.name}` is complex, or too large for a float."
             ensure(result.tensor.isfinite() | ~(a + b).isfinite(), message)
@@ -144,7 +161,7 @@ class Number:
         return self._whole(torch.trunc)
 
     def __round__(self, digits: int | None = None) -> Number:
-        return self._whole(torch.round) if digits is None else self._needed("`round` with digits")
+        return self._whole(torch.round) if digits is None else self.refuse("`round` with digits")
 
     def _whole(self, function: Callable[[Tensor], Tensor]) -> Number:
         if self.kind is not float:
@@ -165,24 +182,24 @@ class Number:
         return f"<{self.name}>"
 
     def __format__(self, _: str) -> str:
-        return repr(self) if is_about_to_raise() else self._needed("a string")
+        return repr(self) if is_about_to_raise() else self.refuse("a string")
 
     def __str__(self) -> str:
         return format(self)
 
     def __index__(self) -> int:
-        self._needed("a size, a `range`, a list index or an option of a torch function")
+        self.refuse("a size, a `range`, a list index or an option of a torch function")
 
     def __int__(self) -> int:
-        self._needed("`int()`")
+        self.refuse("`int()`")
 
     def __float__(self) -> float:
-        return math.nan if is_about_to_raise() else self._needed("`float()` or a function from outside torch")
+        return math.nan if is_about_to_raise() else self.refuse("`float()` or a function from outside torch")
 
     def __hash__(self) -> int:
-        self._needed("a key")
+        self.refuse("a key")
 
-    def _needed(self, purpose: str) -> NoReturn:
+    def refuse(self, purpose: str) -> NoReturn:
         self.refusal = located(
             TraceError,
             f"`{self.name}` is a Python number that is known only when the loop runs, but its value is needed for "
@@ -196,6 +213,16 @@ class Number:
 
 
 # Numbers among the arguments of torch's functions
+
+# The positions at which an int selects one overload, and a tensor another that means something else
+OPTIONS = {
+    **dict.fromkeys(("max", "min", "histogram", "repeat_interleave", "tensor_split", "randint_like"), (1,)),
+    **dict.fromkeys(("to", "new", "set_"), (1,)),
+    "sparse_coo_tensor": (0,),
+}
+_PRODUCTS = ("mul", "multiply", "div", "divide", "true_divide", "truediv", "floor_divide", "floordiv", "lerp")
+_SUMS = ("add", "sub", "subtract")
+_OF_FRACTIONS = ("div", "divide", "true_divide", "truediv", "rdiv", "rtruediv", "xlogy", "copysign")
 
 
 class Numbers(TorchFunctionMode):
@@ -227,32 +254,76 @@ def with_tensors(
         return func, (*_indexed(args[0], args[1]), *(_beside(args[:1], value) for value in args[2:])), kwargs
     if name in _FACTORIES:
         return _FACTORIES[name], args, kwargs
+    for position in OPTIONS.get(name, ()):
+        if position < len(args) and type(args[position]) is Number:
+            args[position].refuse(f"an option of `{name}`")
+    stem = name.strip("_")
     factor = next((key for key in ("alpha", "value") if type(kwargs.get(key)) is Number), None)
-    if factor is not None and name.rstrip("_") in ("add", "sub", "addcmul", "addcdiv") and len(args) > 1:
+    if factor is not None and stem in (*_SUMS, "addcmul", "addcdiv") and len(args) > 1:
         rest = {key: value for key, value in kwargs.items() if key != factor}
         return with_tensors(func, (args[0], args[1] * kwargs[factor], *args[2:]), rest)
-    is_position = name in ("select", "narrow")
-    tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor) and not is_position]
-    tensors = tensors[1:] if name == "where" and func is torch.where else tensors
-    if name in ("clamp", "clamp_", "clip", "clip_"):  # Its bounds are both tensors or both numbers.
-        leaves = [Number(as_tensor(v, tensors[0].device), "") if kind_of(v) else v for v in (*args, *kwargs.values())]
+    tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
+    if name in ("select", "narrow"):
+        return func, _beside([], tuple(args)), {key: _beside([], value) for key, value in kwargs.items()}
+    device = counter_device(tensors) if tensors else torch.get_default_device()
+    tensors = tensors[1:] if func is torch.where else tensors[:1] + tensors[2:] if name == "where" else tensors
+    if stem in ("clamp", "clip"):  # Its bounds are both tensors or both numbers.
+        leaves = [Number(as_tensor(v, device), "") if kind_of(v) else v for v in (*args, *kwargs.values())]
         args, kwargs = leaves[: len(args)], dict(zip(kwargs, leaves[len(args) :]))
-    return func, _beside(tensors, tuple(args)), {key: _beside(tensors, value) for key, value in kwargs.items()}
+    if stem in ("pow", "ipow") and tensors and args[-1] is numbers[0] and _are_whole(tensors[0], numbers[0]):
+        ensure(numbers[0].tensor >= 0, "Integers to negative integer powers are not allowed.", RuntimeError)
+    dtype = _operand_dtype(stem, tensors, kwargs)
+    if tensors and args and tensors[0] is args[0] and _keeps_all_digits(name, args[0]) and "out" not in kwargs:
+        func, dtype = functools.partial(_in_float32, func), torch.float32
+    elif stem in ("rdiv", "rtruediv"):
+        return with_tensors(Tensor.mul, (args[0].reciprocal(), *args[1:]), kwargs)
+
+    def operand(value: Any) -> Any:
+        return _beside(tensors, value, device, dtype)
+
+    return func, operand(tuple(args)), {key: operand(value) for key, value in kwargs.items()}
 
 
-def _beside(tensors: Sequence[Tensor], value: Any) -> Any:
+def _are_whole(tensor: Tensor, number: Number) -> bool:
+    return number.kind is int and not is_inexact(Spec.of(tensor))
+
+
+def _operand_dtype(stem: str, tensors: Sequence[Tensor], options: dict[str, Any]) -> torch.dtype | None:
+    """The dtype that a function computes in, where that is not the one that its arguments promote to."""
+    if stem == "float_power":
+        return torch.float64
+    gives_fractions = stem.startswith("special") or (stem in _OF_FRACTIONS and not options.get("rounding_mode"))
+    are_whole = not any(is_inexact(Spec.of(tensor)) for tensor in tensors)
+    return torch.get_default_dtype() if gives_fractions and are_whole else None
+
+
+def _keeps_all_digits(name: str, tensor: Tensor) -> bool:
+    """Whether the kernel takes a Python number in float32, where it would round a tensor to 16 bits first."""
+    if tensor.dtype not in (torch.float16, torch.bfloat16):
+        return False
+    stem = name.strip("_").removeprefix("i")
+    return stem in (*_PRODUCTS, "rmul") or (stem in (*_SUMS, "radd", "rsub") and not tensor.is_cpu)
+
+
+def _in_float32(func: Callable[..., Tensor], tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    wide = tensor.float()
+    result = func(wide, *[arg.float() if isinstance(arg, Tensor) else arg for arg in args], **kwargs)
+    return tensor.copy_(result) if result is wide else result.to(tensor.dtype)
+
+
+def _beside(
+    tensors: Sequence[Tensor], value: Any, device: torch.device | None = None, dtype: torch.dtype | None = None
+) -> Any:
     """A 0-d tensor of the dtype that torch gives a Python number which meets `tensors`."""
     if type(value) in (tuple, list):
-        return type(value)(_beside(tensors, item) for item in value)
+        return type(value)(_beside(tensors, item, device, dtype) for item in value)
     if type(value) is not Number:
         return value
-    if not tensors:
-        return value.tensor.to(_default_dtype(value.kind))
-    tensor = tensors[0]
-    dtype = torch.result_type(tensor, value.kind(1))
-    if dtype == tensor.dtype and tensor.dim() and dtype.is_floating_point:
-        dtype = torch.promote_types(dtype, torch.float32)  # The kernel computes in that.
-    return value.tensor.to(tensor.device, dtype)
+    if dtype is None:
+        dtype = torch.result_type(tensors[0], value.kind(1)) if tensors else _default_dtype(value.kind)
+        if tensors and dtype == tensors[0].dtype and tensors[0].dim() and dtype.is_floating_point:
+            dtype = torch.promote_types(dtype, torch.float32)  # The kernel computes in that.
+    return moved(value.tensor, device or (tensors[0] if tensors else value.tensor).device, dtype)
 
 
 def _default_dtype(kind: Kind | None) -> torch.dtype:
@@ -285,19 +356,22 @@ def _from_data(data: Any, dtype: torch.dtype | None = None, device: Any = None, 
     leaves = _leaves(data)
     kinds = set(map(kind_of, leaves))
     dtype = dtype or _default_dtype(float if float in kinds else int if int in kinds else bool)
-    device = torch.device(device or next(leaf.tensor.device for leaf in leaves if type(leaf) is Number))
+    device = torch.get_default_device() if device is None else torch.device(device)
 
     def build(item: Any) -> Tensor:
         if type(item) in (tuple, list):
             return torch.stack([build(inner) for inner in item])
-        return (item if isinstance(item, Tensor) else as_tensor(item, device)).to(device, dtype, copy=True)
+        return moved(item if isinstance(item, Tensor) else as_tensor(item, device), device, dtype).clone()
 
     return build(data).requires_grad_(requires_grad)
 
 
 def _full(size: Sequence[int], fill_value: Number, dtype: torch.dtype | None = None, **options: Any) -> Tensor:
-    options = {"device": fill_value.tensor.device, **options}
-    return torch.empty(size, dtype=dtype or _default_dtype(fill_value.kind), **options).fill_(fill_value.tensor)
+    return _filled(torch.empty(size, dtype=dtype or _default_dtype(fill_value.kind), **options), fill_value)
+
+
+def _filled(tensor: Tensor, number: Number) -> Tensor:
+    return tensor.fill_(moved(number.tensor, tensor.device, tensor.dtype))
 
 
 def _like(tensor: Tensor, options: dict[str, Any]) -> dict[str, Any]:
@@ -307,8 +381,10 @@ def _like(tensor: Tensor, options: dict[str, Any]) -> dict[str, Any]:
 _FACTORIES: dict[str, Callable[..., Tensor]] = {
     "tensor": _from_data,
     "as_tensor": _from_data,
+    "asarray": _from_data,
+    "scalar_tensor": lambda s, dtype=None, **options: _from_data(s, dtype or torch.get_default_dtype(), **options),
     "new_tensor": lambda tensor, data, **options: _from_data(data, **_like(tensor, options)),
     "full": _full,
     "new_full": lambda tensor, size, fill_value, **options: _full(size, fill_value, **_like(tensor, options)),
-    "full_like": lambda input, fill_value, **options: torch.empty_like(input, **options).fill_(fill_value.tensor),
+    "full_like": lambda input, fill_value, **options: _filled(torch.empty_like(input, **options), fill_value),
 }

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable, Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
-from hopcompat import _compat
+from hopcompat import _compat, _trees
 from hopcompat._backends.copies import unfoldable
-from hopcompat._call import Call, Function, Request
+from hopcompat._call import Call, Function, Request, Tree
 from hopcompat._errors import ArgumentError, describe, fail
 from hopcompat._operators import values
 from hopcompat._operators.routing import device_of, differs_by_lane, lower, lowers, operator
@@ -90,12 +91,53 @@ def _lower(
     operands = list(operands)  # In a list, an int that varies can give way to a symbol.
 
     def take(function: Callable[..., R]) -> R:
-        return _take(function, operands, device)
-
-    def closed(function: Callable[..., R]) -> Function:
-        return lambda carry, _: (carry, take(function))
+        return function(*operands)
 
     def build() -> Call:
-        return Call("branch", label, [closed(function) for function in branches], index=index)
+        if torch.compiler.is_dynamo_compiling():
+            return Call("branch", label, [closed(function, None) for function in branches], index=index)
+        homes = _Homes()
+        functions = [closed(function, homes) for function in branches]
+        return Call("branch", label, functions, index=index, capture=homes.capture)
 
-    return lower(Request(branches[0], (label, index, tuple(branches), take), build))[1]
+    def closed(function: Callable[..., R], homes: _Homes | None) -> Function:
+        def branch(carry: list[Tensor], _: list[Tensor]) -> tuple[list[Tensor], Tree]:
+            result = take(function)
+            return carry, values.tensors_only(
+                result if homes is None else homes.placed(result, device), device, "result"
+            )
+
+        return branch
+
+    return lower(Request(branches[0], (label, index, tuple(branches), take, device), build))[1]
+
+
+class _Misplaced(BaseException):
+    """A branch has put a number on one device, and a later one has a tensor on another in its place."""
+
+
+class _Homes:
+    """Puts a number that one branch returns on the device of the tensor that another returns in its place."""
+
+    def __init__(self) -> None:
+        self._tensors: dict[int, torch.device] = {}
+        self._numbers: dict[int, torch.device] = {}
+
+    def placed(self, result: Tree, default: torch.device) -> Tree:
+        leaves, structure = _trees.flatten(result)
+        for position, leaf in enumerate(leaves):
+            if values.is_number(leaf):
+                self._numbers[position] = self._tensors.get(position, default)
+                leaves[position] = values.scalar(leaf, self._numbers[position])
+            elif isinstance(leaf, Tensor) and position not in self._tensors:
+                self._tensors[position] = leaf.device
+                if self._numbers.get(position, leaf.device) != leaf.device:
+                    raise _Misplaced
+        return structure.unflatten(leaves) if self._numbers else result
+
+    def capture(self, call: Call, *arguments: Any) -> object:
+        from hopcompat._capture.assignments import capture_with_assignments
+
+        while True:
+            with contextlib.suppress(_Misplaced):
+                return capture_with_assignments(call, *arguments)

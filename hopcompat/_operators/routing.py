@@ -20,6 +20,7 @@ from hopcompat._errors import HopCompatError, warn_uncompiled
 P = ParamSpec("P")
 T = TypeVar("T")
 
+_CPU = torch.device("cpu")
 _UNREAD = "Dynamo cannot read its body, or the function around it. `hopcompat.compile` compiles it all the same"
 _DISABLED = "`torch.compiler.disable`, or a `checkpoint` with `use_reentrant=True`, is around it"
 
@@ -96,19 +97,38 @@ def _after_break(function: Callable[..., T], args: tuple[object, ...], kwargs: d
 
 
 def device_of(trees: Sequence[object], functions: Sequence[object]) -> torch.device:
-    """Where an operator's Python numbers go: to the accelerator that its tensors are on, if any."""
+    """Where an operator's Python numbers and its index go: to the accelerator that its tensors are on, if any.
+
+    Where its own tensors do not tell, those that its functions close over do. A number stays on the host if one with
+    dimensions is there too, since only a 0-d tensor on the host mixes with both.
+    """
+    is_on_host = False
     for tree in trees:
         for value in [tree] if isinstance(tree, Tensor) else _trees.leaves(tree):
-            if isinstance(value, Tensor) and not value.is_cpu:
-                return value.device
-    if not torch.compiler.is_dynamo_compiling() and "torch_xla" in sys.modules:
-        # A Python loop over closed-over XLA tensors would be unrolled into the lazy graph.
-        from hopcompat._capture.closure import Closure
+            if isinstance(value, Tensor):
+                if not value.is_cpu:
+                    return value.device
+                is_on_host = is_on_host or value.dim() > 0
+    if torch.compiler.is_dynamo_compiling():
+        return _CPU
+    if "torch_xla" not in sys.modules and (is_on_host or not _uses_accelerator()()):
+        return _CPU
+    from hopcompat._capture.closure import Closure
 
-        for tensor in Closure(functions).tensors:
-            if tensor.device.type == "xla":
-                return tensor.device
-    return torch.device("cpu")
+    tensors = Closure(functions).tensors
+    with _compat.disable_torch_function():
+        device = next((tensor.device for tensor in tensors if not tensor.is_cpu and not tensor.is_meta), _CPU)
+        # A Python loop over closed-over XLA tensors would be unrolled into the lazy graph.
+        if device.type == "xla" or not (is_on_host or any(tensor.is_cpu and tensor.dim() for tensor in tensors)):
+            return device
+    return _CPU
+
+
+@functools.cache
+def _uses_accelerator() -> Callable[[], bool]:
+    """The function that says whether this process may have put a tensor on an accelerator."""
+    device = torch.accelerator.current_accelerator()
+    return bool if device is None else getattr(torch.get_device_module(device), "is_initialized", lambda: True)
 
 
 def lowers(device: torch.device, checkpoints: int | None = None) -> bool:

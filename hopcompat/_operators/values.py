@@ -29,7 +29,7 @@ def number_dtype(value: Any) -> torch.dtype:
 def scalar(value: Any, device: torch.device, dtype: torch.dtype | None = None) -> Tensor:
     dtype = dtype or number_dtype(value)
     if type(value) not in _NUMBERS and hasattr(value, "tensor"):  # It stands in for a number in a trace.
-        return value.tensor.to(device, dtype, copy=True)
+        return value.tensor.to(dtype).to(device, copy=True)
     if device.type == "xla" and not torch.compiler.is_compiling():
         # As data. `full` would be a constant in the graph, and each new value a new compilation.
         return torch.tensor(value, dtype=dtype).to(device)

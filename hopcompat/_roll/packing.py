@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from hopcompat import _trees
-from hopcompat._capture.numbers import DTYPES, Number, as_tensor, kind_of
+from hopcompat._capture.numbers import DTYPES, Number, as_tensor, kind_of, moved
 from hopcompat._capture.session import current_session
 from hopcompat._compat import pytree
 from hopcompat._errors import describe
@@ -191,4 +191,6 @@ def _width(leaf: tuple[str, Spec]) -> int:
 
 def widened(packed: Packed, to: Type) -> Packed:
     triples = zip(packed.tensors, packed.form.kinds, to.specs)
-    return Packed([t.to(s.device, s.dtype).expand(s.shape) if kind == NUMBER else t for t, kind, s in triples], to.form)
+    return Packed(
+        [moved(t, s.device, s.dtype).expand(s.shape) if kind == NUMBER else t for t, kind, s in triples], to.form
+    )

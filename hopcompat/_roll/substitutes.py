@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 
 from hopcompat._assertions import ensure
-from hopcompat._capture.numbers import DTYPES, Number, as_tensor, kind_of
+from hopcompat._capture.numbers import DTYPES, Number, as_tensor, home, kind_of, moved
+from hopcompat._ir.records import counter_device
 from hopcompat._roll.packing import Unrollable
 
 _MATH = ("exp", "expm1", "log", "log1p", "log2", "log10", "sqrt", "sin", "cos", "tan", "tanh", "erf")
@@ -26,7 +27,8 @@ def item(tensor: Tensor) -> Any:
     if tensor.numel() != 1 or tensor.is_complex():
         return tensor.item()
     kind: Any = bool if tensor.dtype == torch.bool else float if tensor.is_floating_point() else int
-    return Number(tensor.detach().reshape(()).to(DTYPES[kind], copy=True), "the result of `.item()`")
+    copy = moved(tensor.detach().reshape(()), home(tensor.device, DTYPES[kind]), DTYPES[kind]).clone()
+    return Number(copy, "the result of `.item()`")
 
 
 def select(input: Tensor, dim: int, index: Any) -> Tensor:
@@ -46,7 +48,7 @@ def _converted(kind: type, *arguments: Any) -> Any:
 def _math(name: str, *arguments: Any) -> Any:
     if len(arguments) != 1 or type(arguments[0]) is not Number:
         return getattr(math, name)(*arguments)
-    value = arguments[0].tensor.double()
+    value = as_tensor(arguments[0], arguments[0].tensor.device, float)
     result = getattr(torch, name)(value)
     ensure(result.isfinite() | ~value.isfinite(), f"`math.{name}` is given a number outside its range.")
     return Number(result, arguments[0].name)
@@ -58,7 +60,8 @@ def _extreme(function: Callable[..., Any], *numbers: Any, **options: Any) -> Any
     if options or not traced or not all(map(kind_of, numbers)):
         return function(*numbers, **options)
     kind = max(map(kind_of, numbers), key=list(DTYPES).index)  # type: ignore[arg-type]
-    best, *others = (as_tensor(number, traced[0].tensor.device, kind) for number in numbers)
+    device = counter_device([number.tensor for number in traced])
+    best, *others = (as_tensor(number, device, kind) for number in numbers)
     for other in others:
         best = torch.where(other > best if function is max else other < best, other, best)
     return Number(best, traced[0].name)
