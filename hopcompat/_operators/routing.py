@@ -14,7 +14,7 @@ from torch import Tensor
 from hopcompat import _compat, _trees
 from hopcompat._call import Request, Tree
 from hopcompat._compat.transforms import is_refused_by_vmap, vmap_levels
-from hopcompat._context import Programs, setting, switches
+from hopcompat._context import Programs, checkpoints_outside, lower_in_recomputation, setting, switches
 from hopcompat._errors import HopCompatError, warn_uncompiled
 
 P = ParamSpec("P")
@@ -89,11 +89,12 @@ def _compiles_without_dynamo(label: str) -> bool:
 
 def _after_break(function: Callable[..., T], args: tuple[object, ...], kwargs: dict[str, object]) -> T:
     """Dynamo does not read this body. We do, and the loop stays rolled."""
-    before, switches.after_break = switches.after_break, True
+    before = switches.after_break, switches.checkpoints_outside
+    switches.checkpoints_outside, switches.after_break = checkpoints_outside(), True
     try:
         return function(*args, **kwargs)
     finally:
-        switches.after_break = before
+        switches.after_break, switches.checkpoints_outside = before
 
 
 def device_of(trees: Sequence[object], functions: Sequence[object]) -> torch.device:
@@ -134,7 +135,10 @@ def _uses_accelerator() -> Callable[[], bool]:
 def lowers(device: torch.device, checkpoints: int | None = None) -> bool:
     if torch.compiler.is_dynamo_compiling():
         return True
-    wanted = checkpoints is not None and torch.is_grad_enabled() if switches.lowered is None else switches.lowered
+    wanted = switches.lowered
+    if wanted is None:
+        # A reentrant checkpoint runs the loop again with grad, and both runs must draw the same numbers.
+        wanted = checkpoints is not None and (torch.is_grad_enabled() or _compat.in_function_forward())
     return wanted or switches.after_break or device.type == "xla" or _compat.is_tracing() or torch.jit.is_tracing()
 
 
@@ -149,6 +153,8 @@ def lower(request: Request) -> tuple[list[Tensor], Tree]:
         from hopcompat._interop import dynamo
 
         return dynamo.lower(request.build())
+    if _compat.in_function_forward() and _compat.runs_for_real():
+        lower_in_recomputation()
     if switches.programs is not None and _compat.runs_for_real():
         return switches.programs.call(request)
     from hopcompat._program import transform_eager

@@ -16,6 +16,7 @@ from hopcompat._assertions import ensure
 from hopcompat._capture.numbers import Number
 from hopcompat._capture.session import current_session
 from hopcompat._errors import TraceError
+from hopcompat._ir import layouts
 from hopcompat._roll.packing import BARE_TENSOR, Differs, Opaque, Packed, Unrollable, pack, unpack
 from hopcompat._roll.sites import Growing
 
@@ -311,9 +312,13 @@ def stacked(items: Items, dim: int = 0) -> Tensor | None:
     pieces = _pieces(items)
     if not pieces or not -pieces[0].dim() <= dim < pieces[0].dim() or not _are_alike(pieces):
         return None
+    order = layouts.stacked_order([*map(layouts.order_of_rows, pieces)], dim % pieces[0].dim())
     pieces = [piece.movedim(0, dim) for piece in pieces] if dim else pieces
     is_free = items.is_spent and not items.has_slices and len(pieces) == 1
-    return _without_idle(pieces[0] if is_free else torch.cat(pieces, dim), dim, items).contiguous()
+    result = _without_idle(pieces[0] if is_free else torch.cat(pieces, dim), dim, items)
+    if order is None:
+        return result.contiguous()
+    return result if layouts.order_of(result) == order and layouts.is_dense(result) else layouts.in_order(result, order)
 
 
 def concatenated(items: Items, dim: int = 0) -> Tensor | None:

@@ -29,7 +29,14 @@ def scan(
 
     def build() -> Call:
         return Call(
-            "scan", "scan", [flat_step], start.tensors, xs.tensors, carry_names=_names(carry), xs_names=_names(rows)
+            "scan",
+            "scan",
+            [flat_step],
+            start.tensors,
+            xs.tensors,
+            carry_names=_names(carry),
+            xs_names=_names(rows),
+            fills_lists=True,
         )
 
     final, outputs = lower(Request(body, (step, (*start.tensors, *xs.tensors), carry_layout, row_layout), build))
