@@ -7,6 +7,7 @@ import enum
 import functools
 import gc
 import io
+import logging
 import sys
 import types
 import weakref
@@ -431,12 +432,11 @@ def test_a_value_that_keeps_changing_is_named_once_and_the_cache_is_bounded(monk
 
 @pytest.mark.usefixtures("quick")
 def test_a_tensor_that_no_guard_can_find_is_never_stale():
-    table = functools.cache(lambda: torch.rand(3))
-    function, x = hc.compile(lambda x: hc.fori_loop(0, 1, lambda i, h: h + table(), x)), torch.zeros(3)
+    logger = logging.Logger("holds a tensor")  # A guard does not look into one.
+    function, x = hc.compile(lambda x: hc.fori_loop(0, 1, lambda i, h: h + logger.table, x)), torch.zeros(3)
     with uncompiled():
         for _ in range(2):
-            table.cache_clear()
-            expected = table()
+            logger.table = expected = torch.rand(3)
             assert_same(function(x), expected)
 
 

@@ -16,8 +16,11 @@ FILES = {
     ".".join(("hopcompat", *path.relative_to(ROOT).with_suffix("").parts)).removesuffix(".__init__"): path
     for path in ROOT.rglob("*.py")
 }
-# A stage imports only those after it.
-STAGES = ["_tools", "_operators", "_program", "_capture", "_transforms", "_backends", "_ir"]
+# A folder imports only those after it.
+STAGES = ["_tools", "_roll", "_fx", "_interop", "_operators", "_program", "_capture", "_transforms", "_backends"]
+STAGES += ["_ir", "_state", "_compat"]
+# These files of `_interop/` are what a body needs under Dynamo or export. Each stands where the named folder does.
+SERVING = {"dynamo": "_operators", "dynamo_effects": "_operators", "export_buffers": "_capture"}
 
 
 def imports(module):
@@ -33,7 +36,9 @@ def test_imports_have_no_cycle():
 
 def test_data_flows_one_way():
     def rank(module):
-        return next((number for number, stage in enumerate(STAGES) if f".{stage}" in module), None)
+        folder, _, file = module.partition(".")[2].partition(".")
+        folder = SERVING.get(file, folder) if folder == "_interop" else folder
+        return STAGES.index(folder) if folder in STAGES else None
 
     pairs = [
         (module, other) for module in FILES for other in imports(module) if None not in (rank(module), rank(other))
@@ -62,7 +67,7 @@ def test_private_torch_names_are_in_one_folder():
 
 def test_the_layout():
     folders = {path.name for path in ROOT.iterdir() if (path / "__init__.py").exists()}
-    assert folders == {*STAGES, "_compat", "_fx", "_interop", "_roll"}
+    assert folders == set(STAGES)
     assert not [module for module, path in FILES.items() if "unittest" in path.read_text()]
 
 

@@ -17,6 +17,7 @@ from hopcompat._compat.distributed import COLLECTIVE_NAMESPACES
 from hopcompat._errors import StateError, TraceError, describe, user_line
 from hopcompat._ir.recorder import LIFTS
 from hopcompat._ir.tracer import map_tensors
+from hopcompat._state.footprint import unwatched
 
 aten = torch.ops.aten
 
@@ -34,6 +35,7 @@ class Operators(TorchDispatchMode):
     def ignore_compile_internals(cls) -> bool:
         return False
 
+    @unwatched
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         session, kwargs = self._session, kwargs or {}
         if session.internal or func in LIFTS or func in _METADATA:

@@ -21,6 +21,7 @@ from hopcompat._capture.session import Session
 from hopcompat._capture.stack import caller, is_about_to_raise, is_asked_for_truth
 from hopcompat._capture.variables import Role
 from hopcompat._errors import TraceError, describe
+from hopcompat._state import footprint
 
 _INT_TOKEN = -(2**31) + 7
 _QUANTIZATION = "torch.ao.quantization"
@@ -168,6 +169,8 @@ class Escapes:
         flag = variable.source[0] if variable.role is Role.LAYER else variable.source
         if _compat.is_fake(flag):
             return True
+        for ran in footprint.active():
+            ran.fetched.add(id(flag))
         with _compat.outer_modes_off():
             return bool(flag[0] == 1)
 

@@ -25,6 +25,8 @@ from hopcompat._assertions import Failure, ensure
 from hopcompat._capture import spans
 from hopcompat._capture.spans import Source, Span
 from hopcompat._errors import is_library, user_line
+from hopcompat._state.origins import is_go_between
+from hopcompat._state.snapshot import watching_snapshots
 
 
 class Runner(Protocol):
@@ -34,7 +36,6 @@ class Runner(Protocol):
 
 _Found = tuple[Source, ast.FunctionDef] | None
 
-_MACHINERY = ("hopcompat.", "torch._", "torch.overrides", "torch.nn.modules.module", "torch.utils.", "contextlib")
 _thread = threading.local()
 _found_in: weakref.WeakKeyDictionary[Source, weakref.WeakSet[FunctionType]] = weakref.WeakKeyDictionary()
 
@@ -100,6 +101,7 @@ class Regions:
         self._originals: dict[FunctionType, CodeType] = {}
         self._trusted: list[CodeType] = []  # the rewritten ones
         self._searched: set[Source] = set()
+        self._reached: set[FunctionType] = set()  # from the body. After `gc.freeze()` the collector lists no old ones.
         self._known: dict[tuple[int, int], tuple[CodeType, _Found]] = {}  # by the id of the code, and the line
         self.doubts: list[Span] = []  # those that left a variable unset, or made a Python number a traced one
 
@@ -116,6 +118,9 @@ class Regions:
         if span in self._wrapped:
             _found_in.pop(span.source, None)
         self._wrapped.add(span)
+        self._reached.update(
+            v for snapshot in watching_snapshots() for v in snapshot.objects if type(v) is FunctionType
+        )
         raise Restart
 
     def give_up(self, span: Span) -> NoReturn:
@@ -138,7 +143,7 @@ class Regions:
                     yield span
 
     def _function(self, frame: FrameType) -> _Found:
-        if frame.f_code.co_name.startswith("<") or str(frame.f_globals.get("__name__")).startswith(_MACHINERY):
+        if frame.f_code.co_name.startswith("<") or is_go_between(frame):
             return None
         if (key := (id(frame.f_code), frame.f_lineno)) not in self._known:
             self._known[key] = frame.f_code, self._looked_up(frame)
@@ -156,7 +161,7 @@ class Regions:
         """A frame does not tell its function, so the heap is searched. Only a local function is new in each call."""
         if source not in self._searched and (source not in _found_in or any(map(source.is_local, in_use))):
             self._searched.add(source)
-            functions = (value for value in gc.get_objects() if type(value) is FunctionType)
+            functions = (value for value in (*gc.get_objects(), *self._reached) if type(value) is FunctionType)
             _found_in[source] = weakref.WeakSet(f for f in functions if f.__code__.co_filename == source.filename)
         return list(_found_in[source])
 

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import contextlib
 import sys
-import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -19,9 +18,9 @@ from hopcompat import _compat
 from hopcompat._capture import attention, custom, seeding, sync_batch_norm
 from hopcompat._capture.session import current_session
 from hopcompat._compat.export import is_checkpoint
+from hopcompat._ir.tracer import lock
+from hopcompat._state import footprint, function_modes
 
-_lock = threading.Lock()
-_users = 0
 _originals: list[tuple[Any, str, Any]] = []
 
 
@@ -79,23 +78,29 @@ def _replacements() -> list[tuple[Any, str, Any]]:
 
 @contextlib.contextmanager
 def redirected() -> Iterator[None]:
-    global _users
+    """A body runs in here, on the thread that holds the tracer's lock."""
+    is_outermost = not _originals
     try:
-        with _lock:
-            _users += 1
-            for owner, name, replacement in _replacements() if _users == 1 else ():
-                _originals.append((owner, name, vars(owner).get(name)))
-                if replacement is seeding.HIDDEN:
-                    delattr(owner, name)
-                else:
-                    setattr(owner, name, replacement)
-        yield
+        for owner, name, replacement in _replacements() if is_outermost else ():
+            _originals.append((owner, name, vars(owner).get(name)))
+            if replacement is seeding.HIDDEN:
+                delattr(owner, name)
+            else:
+                setattr(owner, name, replacement)
+        with function_modes.applied(), footprint.watching():
+            yield
     finally:
-        with _lock:
-            _users -= 1
-            while _originals and not _users:
-                owner, name, original = _originals.pop()
-                if original is None:
-                    delattr(owner, name)
-                else:
-                    setattr(owner, name, original)
+        if is_outermost:
+            _restore()
+
+
+def _restore() -> None:
+    while _originals:
+        owner, name, original = _originals.pop()
+        if original is None:
+            delattr(owner, name)
+        else:
+            setattr(owner, name, original)
+
+
+lock.when_orphaned.append(_restore)

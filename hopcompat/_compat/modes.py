@@ -59,12 +59,35 @@ def runs_for_real() -> bool:
     return not (is_tracing() or torch.jit.is_tracing())
 
 
-def default_devices() -> list[torch.device | None]:
+def function_modes() -> list[Any]:
+    """From the outermost."""
     count = torch._C._len_torch_function_stack()
-    return [getattr(torch._C._get_function_stack_at(i), "device", None) for i in range(count)] if count else []
+    return [torch._C._get_function_stack_at(i) for i in range(count)] if count else []
 
 
-def kernel_switches() -> tuple[bool, ...]:
+def default_devices() -> list[torch.device | None]:
+    return [getattr(mode, "device", None) for mode in function_modes()]
+
+
+@contextlib.contextmanager
+def function_modes_off(is_hidden: Callable[[Any], bool]) -> Iterator[list[Any]]:
+    """Gives the modes that it hides."""
+    modes = function_modes()
+    _set_function_modes([mode for mode in modes if not is_hidden(mode)])
+    try:
+        yield [*filter(is_hidden, modes)]
+    finally:
+        _set_function_modes(modes)
+
+
+def _set_function_modes(modes: list[Any]) -> None:
+    while torch._C._len_torch_function_stack():
+        torch._C._pop_torch_function_stack()
+    for mode in modes:
+        torch._C._push_on_torch_function_stack(mode)
+
+
+def kernel_switches() -> tuple[bool | str, ...]:
     """Those by which torch's own functions choose among kernels."""
     native = torch._C
     return (
@@ -74,24 +97,25 @@ def kernel_switches() -> tuple[bool, ...]:
         native._get_mem_efficient_sdp_enabled(),
         native._get_cudnn_sdp_enabled(),
         native._get_math_sdp_enabled(),
+        native._get_fp32_precision_getter("cuda", "matmul"),
+        native._get_fp32_precision_getter("cuda", "conv"),
+        native._get_fp32_precision_getter("cuda", "rnn"),
     )
 
 
 @contextlib.contextmanager
 def outer_modes_off() -> Iterator[None]:
     """Hide what follows from every tracer around it. The default device stays."""
-    modes = [torch._C._pop_torch_function_stack() for _ in range(torch._C._len_torch_function_stack())][::-1]
-    kept = [mode for mode in modes if isinstance(mode, private("DeviceContext"))]
-    try:
-        with private("disable_dispatch_modes")():
-            for mode in kept:
-                torch._C._push_on_torch_function_stack(mode)
-            yield
-    finally:
-        while torch._C._len_torch_function_stack():
-            torch._C._pop_torch_function_stack()
-        for mode in modes:
-            torch._C._push_on_torch_function_stack(mode)
+    device = private("DeviceContext")
+    with function_modes_off(lambda mode: not isinstance(mode, device)), private("disable_dispatch_modes")():
+        yield
+
+
+def forget_other_threads() -> None:
+    """In a forked child: free Dynamo's lock, and clear the flags by which torch notes that some thread has a mode."""
+    private("compile_lock")._at_fork_reinit()
+    flags = vars(torch.utils._python_dispatch)
+    flags.update({name: False for name in flags if name.startswith("_is_in_") and flags[name] is True})
 
 
 def symint(shape_env: Any, symbol: Any) -> Any:

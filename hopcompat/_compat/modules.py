@@ -35,6 +35,13 @@ MODULE_TABLES = ("_parameters", "_buffers", "_modules")
 CALL_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 # A recurrent layer rebuilds these whenever its weights are swapped, as export swaps them.
 MODULE_CACHES = frozenset({"_flat_weights", "_flat_weight_refs"})
+# The globals of torch's layers that a call may change: what `parametrize.cached()` keeps
+LAYER_STATE = frozenset({"_cache"})
+
+
+def is_layer_setting(name: str) -> bool:
+    """Whether a global of torch's layers may change between calls, as the tables of hooks do."""
+    return name.startswith("_global") or name == "_cache_enabled" or name in LAYER_STATE
 
 
 def module_class(module: torch.nn.Module) -> type:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -18,6 +19,9 @@ from hopcompat._ir.passes import extract
 from hopcompat._ir.recorder import Recorder
 from hopcompat._ir.records import Record, Spec
 
+# In seconds. The trace may itself be waiting for the thread that forks.
+_FORK_PATIENCE = 5
+
 
 class _Lock:
     """Dynamo's own, which is reentrant, and imported on first use.
@@ -26,11 +30,34 @@ class _Lock:
     leave that on, and Dynamo would compile nothing from then on.
     """
 
+    def __init__(self) -> None:
+        self.when_orphaned: list[Callable[[], None]] = []  # what undoes a trace whose thread a fork has left behind
+        self._is_registered = False
+        self._is_held_for_fork = threading.local()
+
     def __enter__(self) -> None:
+        if not self._is_registered and hasattr(os, "register_at_fork"):
+            self._is_registered = True
+            os.register_at_fork(before=self._before_fork, after_in_parent=self._forked, after_in_child=self._in_child)
         _compat.compile_lock.acquire()
 
     def __exit__(self, *_: object) -> None:
         _compat.compile_lock.release()
+
+    def _before_fork(self) -> None:
+        """A fork waits for a trace to end, so that the child's objects hold no stand-ins."""
+        self._is_held_for_fork.value = _compat.compile_lock.acquire(timeout=_FORK_PATIENCE)
+
+    def _forked(self) -> None:
+        if self._is_held_for_fork.value:
+            _compat.compile_lock.release()
+
+    def _in_child(self) -> None:
+        self._forked()
+        if not self._is_held_for_fork.value:
+            _compat.forget_other_threads()
+            for undo in self.when_orphaned:
+                undo()
 
 
 _thread, lock = threading.local(), _Lock()

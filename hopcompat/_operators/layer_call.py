@@ -15,7 +15,8 @@ from hopcompat._errors import ArgumentError, describe, fail
 from hopcompat._interop import export_buffers
 from hopcompat._operators import likeness
 from hopcompat._operators.carry import Carry
-from hopcompat._operators.likeness import PLAIN, Comparison, Path
+from hopcompat._operators.likeness import PLAIN, Comparison
+from hopcompat._state.paths import Path, assign_at, show, value_at
 
 Layer = Callable[..., Tree]
 Apply = Callable[[Layer, Tree], Tree]
@@ -40,7 +41,7 @@ def call_of(layers: list[Layer], apply: Apply, arguments: object, carry: Carry, 
     from hopcompat._interop.dynamo_effects import untraced
 
     paths = _tensor_paths(layers, arguments)
-    table = [[_at(layer, path) for layer in layers] for path in paths]
+    table = [[value_at(layer, path) for layer in layers] for path in paths]
     layer = layers[0]
 
     def step(state: list[Tensor], _: list[Tensor]) -> tuple[list[Tensor], dict[Path, Tensor]]:
@@ -49,14 +50,14 @@ def call_of(layers: list[Layer], apply: Apply, arguments: object, carry: Carry, 
             fail(ArgumentError, f"The layers differ in `{name}`, which they use. {_ONLY_US}")
         assigned = {}
         for path, column in zip(paths, table):
-            before, after = column[0], _at(layer, path)
+            before, after = column[0], value_at(layer, path)
             if after is before or not isinstance(after, Tensor):  # The lowering reports the second.
                 continue
             if before.shape != after.shape or len([other for other in column if other is before]) > 1:
-                name = f"`layer{likeness.show(path)}`, {describe(before)}"
+                name = f"`layer{show(path)}`, {describe(before)}"
                 fail(ArgumentError, f"The layer assigns {name}, which layers share or whose shape changes. {_ONLY_US}")
             assigned[path] = after
-            _put(layer, path, before)
+            assign_at(layer, path, before)
         return new, assigned
 
     columns = _columns(table)
@@ -71,9 +72,9 @@ def assign(layers: list[Layer], assigned: dict[Path, Tensor]) -> None:
         for layer, value in zip(layers, stacked.unbind()):
             if _context.loses_assignments() and _is_buffer(layer, path):
                 # An exported program keeps a write to a buffer, but loses an assignment.
-                export_buffers.assign(_at(layer, path), value, partial(_put, layer, path))
+                export_buffers.assign(value_at(layer, path), value, partial(assign_at, layer, path))
             else:
-                _put(layer, path, value.clone())
+                assign_at(layer, path, value.clone())
 
 
 def _tensor_paths(layers: list[Layer], arguments: object) -> tuple[Path, ...]:
@@ -84,9 +85,9 @@ def _tensor_paths(layers: list[Layer], arguments: object) -> tuple[Path, ...]:
     message, tensors, plain = untraced(_survey, layers, arguments)
     # Reading the plain values makes Dynamo guard them, so that a later `layers[3].eval()` is seen.
     for path in plain if not message else ():
-        expected = _at(layers[0], path)
-        if any([_at(layer, path) != expected for layer in layers[1:]]):
-            message = f"The layers differ in `layer{likeness.show(path)}`."
+        expected = value_at(layers[0], path)
+        if any([value_at(layer, path) != expected for layer in layers[1:]]):
+            message = f"The layers differ in `layer{show(path)}`."
     if message:
         fail(ArgumentError, f"{message} {_ONLY_US}")
     return tensors
@@ -133,18 +134,9 @@ def _swapped(comparison: Comparison) -> set[int]:
 def _leaves(value: Any, path: Path, above: tuple[int, ...]) -> Iterator[tuple[Path, Any]]:
     if isinstance(value, (Tensor, *PLAIN)) or (type(value) is tuple and all(isinstance(v, PLAIN) for v in value)):
         yield path, value
-    elif id(value) not in above:
-        children: list[tuple[Any, Any]] = []
-        if isinstance(value, (list, tuple, dict)):
-            children = [
-                ((key,), item) for key, item in (value.items() if isinstance(value, dict) else enumerate(value))
-            ]
-        elif isinstance(value, nn.Module):
-            children = list(likeness.attributes(value).items())
-        elif likeness.is_record(value) and not callable(value):
-            children = list(vars(value).items())
-        for step, child in children:
-            yield from _leaves(child, (*path, step), (*above, id(value)))
+    elif id(value) not in above and (isinstance(value, nn.Module) or not callable(value)):
+        for step, child in likeness.members(value).items() if not isinstance(value, (set, frozenset)) else ():
+            yield from _leaves(child, (*path, step), (*above, id(value))) if step else ()
 
 
 def _columns(table: Table) -> Table:
@@ -157,19 +149,6 @@ def _columns(table: Table) -> Table:
     return columns
 
 
-def _at(value: Any, path: Path) -> Any:
-    for step in path:
-        value = getattr(value, step) if isinstance(step, str) else value[step[0]]
-    return value
-
-
-def _put(layer: Layer, path: Path, value: Tensor) -> None:
-    if isinstance(path[-1], str):
-        setattr(_at(layer, path[:-1]), path[-1], value)
-    else:
-        _at(layer, path[:-1])[path[-1][0]] = value
-
-
 def _is_buffer(layer: Layer, path: Path) -> bool:
-    holder = _at(layer, path[:-1])
+    holder = value_at(layer, path[:-1])
     return isinstance(holder, nn.Module) and path[-1] in _compat.buffers_of(holder)

@@ -2,28 +2,21 @@
 
 from __future__ import annotations
 
-import functools
 import types
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from hopcompat import _compat
 from hopcompat._errors import describe
-
-# A string is an attribute, and a tuple of one is an item.
-Path = tuple[Any, ...]
+from hopcompat._state.paths import MISSING, Kind, Path, children, field, show, state_of
 
 PLAIN = (type(None), bool, int, float, str)
-_ABSENT = object()
 # Of what every module has, only the mode and the hooks of a call change what it computes.
 _BOOKKEEPING = frozenset(vars(nn.Module())) - {"training"} | _compat.MODULE_CACHES
-
-
-def show(path: Path) -> str:
-    return "".join([f".{step}" if isinstance(step, str) else f"[{step[0]!r}]" for step in path])
 
 
 def attributes(module: nn.Module) -> dict[str, Any]:
@@ -34,9 +27,21 @@ def attributes(module: nn.Module) -> dict[str, Any]:
     return found
 
 
-def is_record(value: object) -> bool:
-    """An object whose attributes are all there is to it, such as a configuration."""
-    return hasattr(value, "__dict__") and not isinstance(value, (type, types.ModuleType, types.FunctionType))
+def members(value: object) -> dict[Any, Any]:
+    """What an object holds, by the step of a path that leads to each."""
+    if isinstance(value, nn.Module):
+        return attributes(value)
+    found: dict[Any, Any] = {}
+    for kind, held, _, key in children(value):
+        if kind is Kind.ATTRIBUTES:
+            found.update(held)
+        elif kind is Kind.ITEMS or kind is Kind.ELEMENTS:
+            found.update({(k,): item for k, item in (held.items() if kind is Kind.ITEMS else enumerate(held))})
+        elif kind is Kind.CELL:
+            found[key] = field(held, "cell_contents")
+        elif kind is Kind.PART or kind is Kind.FIELD:
+            found[key] = held
+    return found
 
 
 class Difference(NamedTuple):
@@ -92,22 +97,17 @@ class Comparison:
             yield from self._modules(a, b, path)
         elif type(a) is not type(b):
             return False
-        elif isinstance(a, (tuple, list, dict)):
-            ours, theirs = ([*held.items()] if isinstance(held, dict) else [*enumerate(held)] for held in (a, b))
-            if [key for key, _ in ours] != [key for key, _ in theirs]:
-                return False
-            yield from self._items(ours, theirs, path)
-        elif isinstance(a, types.FunctionType):
-            # Each layer has made its own lambda. They are alike if what they close over is.
-            if a.__code__ is not b.__code__:
-                return False
-            yield from self._values(_closed_over(a), _closed_over(b), (*path, "__closure__"))
-        elif isinstance(a, functools.partial):
-            yield from self._values(_bound(a), _bound(b), path)
-        elif is_record(a) and not isinstance(a, types.MethodType):
-            yield from self._tables(vars(a), vars(b), path)
-        else:
+        elif isinstance(a, types.FunctionType) and a.__code__ is not b.__code__:
+            return False  # Lambdas that each layer has made are alike if what they close over is.
+        elif not (held := children(a)) or isinstance(a, (set, frozenset)):
             return (a.tolist() == b.tolist() if hasattr(a, "tolist") else a == b) is True
+        elif held[0].kind is Kind.STATE:
+            return isinstance(a, np.ndarray) and state_of(a) == state_of(b)
+        else:
+            ours, theirs = members(a), members(b)
+            if [step for step in ours if type(step) is tuple] != [step for step in theirs if type(step) is tuple]:
+                return False
+            yield from self._tables(ours, theirs, path)
         return True
 
     def _modules(self, a: nn.Module, b: nn.Module, path: Path) -> Iterator[Difference]:
@@ -126,23 +126,14 @@ class Comparison:
 
     def _tables(self, a: dict[Any, Any], b: dict[Any, Any], path: Path) -> Iterator[Difference]:
         for step in {**a, **b}:
-            ours, theirs = a.get(step, _ABSENT), b.get(step, _ABSENT)
-            if ours is _ABSENT or theirs is _ABSENT:
+            ours, theirs = a.get(step, MISSING), b.get(step, MISSING)
+            if (ours is MISSING) != (theirs is MISSING):
                 yield Difference((*path, step), ours, theirs)
             elif ours is not theirs or type(ours) not in PLAIN:
                 yield from self._values(ours, theirs, (*path, step))
 
 
-def _closed_over(function: types.FunctionType) -> tuple[object, ...]:
-    cells = [cell.cell_contents for cell in function.__closure__ or ()]
-    return *cells, function.__defaults__, function.__kwdefaults__
-
-
-def _bound(partial: functools.partial[object]) -> tuple[object, ...]:
-    return partial.func, partial.args, partial.keywords
-
-
 def _brief(value: object) -> str:
-    if value is _ABSENT:
+    if value is MISSING:
         return "absent"
     return repr(value) if issubclass(type(value), PLAIN) else describe(value)

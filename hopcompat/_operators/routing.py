@@ -16,6 +16,7 @@ from hopcompat._call import Request, Tree
 from hopcompat._compat.transforms import is_refused_by_vmap, vmap_levels
 from hopcompat._context import Programs, checkpoints_outside, lower_in_recomputation, setting, switches
 from hopcompat._errors import HopCompatError, warn_uncompiled
+from hopcompat._state import function_modes
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -153,6 +154,8 @@ def lower(request: Request) -> tuple[list[Tensor], Tree]:
         from hopcompat._interop import dynamo
 
         return dynamo.lower(request.build())
+    if function_modes.are_active():
+        return function_modes.beneath(lower, request)
     if _compat.in_function_forward() and _compat.runs_for_real():
         lower_in_recomputation()
     if switches.programs is not None and _compat.runs_for_real():

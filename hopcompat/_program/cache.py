@@ -12,16 +12,17 @@ from torch import Tensor
 
 from hopcompat._backends.compilers import Compiler, interpreted
 from hopcompat._call import Call, Request, Tree
-from hopcompat._capture.closure import Closure
-from hopcompat._errors import AssumptionError, warn_uncompiled
+from hopcompat._errors import warn_uncompiled
 from hopcompat._ir.records import Count
 from hopcompat._ir.tracer import lock
 from hopcompat._program.compiled import Bound, CompiledPart
 from hopcompat._program.execute import execute
-from hopcompat._program.guard import Guard, Match, Unguardable, footprint, make_guard
+from hopcompat._program.guard import Guard, Match, Unguardable, make_guard
 from hopcompat._program.program import Program
 from hopcompat._program.sizes import History, Sizes
 from hopcompat._program.stage import stage
+from hopcompat._state import footprint
+from hopcompat._state.snapshot import Snapshot
 
 MOST_LOOPS = 256
 MOST_PROGRAMS = 64  # for one loop
@@ -98,23 +99,15 @@ class Programs:
         if isinstance(found, str) or not found[0].is_compiled:
             with lock:
                 try:
-                    found, is_new = self._prepare(site, request)
+                    found = self._prepare(site, request)
                 except Unguardable as error:
                     site.warn(*error.args)
                     return execute(*stage(request.build())[:2])
         else:
-            found[0].is_reused, is_new = True, False
+            found[0].is_reused = True
         entry, match = found
         site.put_first(entry)
-        try:
-            return entry.run(match)
-        except AssumptionError:
-            if is_new:
-                raise
-        # The trace may have assumed a value that has changed since, such as a switch that is kept in a buffer.
-        with lock:
-            site.entries = [other for other in site.entries if other is not entry]
-        return self.call(request)
+        return entry.run(match)
 
     def _site(self, body: object) -> _Site:
         while isinstance(body, functools.partial):
@@ -127,14 +120,14 @@ class Programs:
                 site = self._sites.setdefault(key, _Site(has_warned=not self._warns))
         return site
 
-    def _prepare(self, site: _Site, request: Request) -> tuple[tuple[_Entry, Match], bool]:
-        """Returns also whether the program is new. Another thread may have made it meanwhile."""
+    def _prepare(self, site: _Site, request: Request) -> tuple[_Entry, Match]:
+        """Another thread may have made the program meanwhile."""
         found = site.find(request.given)
         if not isinstance(found, str):
             found[0].is_reused = True
             if not found[0].is_compiled:
                 found[0].build(self._compiler)
-            return found, False
+            return found
         call = request.build()
         # One call may need many, as for layers of different widths that share a body.
         unused = [entry.born for entry in site.entries if not entry.is_reused]
@@ -147,10 +140,10 @@ class Programs:
         if isinstance(match, str):
             raise Unguardable(call.label, f"{match} changes whenever it is looked at")
         site.put_first(entry)
-        return (entry, match), True
+        return entry, match
 
     def _stage(self, site: _Site, request: Request, call: Call, compiler: Compiler) -> _Entry:
-        closure = Closure(request.given)
+        closure = Snapshot(request.given)
         is_fixed = self._dynamic is False or any(tensor.device.type == "xla" for tensor in closure.tensors)
         for with_numbers in () if is_fixed else (True, False):
             sizes = Sizes()
@@ -167,14 +160,15 @@ class Programs:
 def _entry(site: _Site, request: Request, call: Call, sizes: Sizes, compiler: Compiler, is_fixed: bool) -> _Entry:
     with footprint.recording() as ran, sizes.standing_in():
         staged = stage(call, sizes=sizes)
-    if (sizes.numbers and ran.tests_for_int) or (sizes.symbols and ran.reads_strides):
+    if (sizes.numbers and ran.uses.tests_for_int) or (sizes.symbols and (ran.sees_symbol or ran.uses.reads_strides)):
         raise TypeError("The body can tell a symbol from a number.")
     if sizes.symbols and any(part.failure is not None for part in staged.program.parts):
         raise TypeError("The body's backward may have failed on a symbol.")
-    site.sees_length |= staged.sees_length
+    sees_length = staged.sees_length or not ran.touched.isdisjoint(map(id, call.xs))
+    site.sees_length |= sees_length
     length: Count = sizes.shapes.get(id(call.xs[0]), call.xs[0].shape)[0] if call.xs else staged.length
     hidden = None  # the symbol for a length that the body knows nothing of
-    is_seen = is_fixed or ran.reads_strides or staged.sees_length or not call.xs
+    is_seen = is_fixed or ran.uses.reads_strides or sees_length or not call.xs
     if isinstance(length, int) and length > 1 and not is_seen:
         length = hidden = sizes.symbol(length)
     try:

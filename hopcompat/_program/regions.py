@@ -19,7 +19,6 @@ from hopcompat import _context
 from hopcompat._assertions import Failure
 from hopcompat._call import Call, Function, Tree
 from hopcompat._capture import parting, questions, side_effects
-from hopcompat._capture.closure import MISSING, Change, Closure, Slot
 from hopcompat._capture.forms import Form
 from hopcompat._capture.generator import Effect, first_seed
 from hopcompat._capture.questions import Answer, Asked, NeedsRoot, Parted, Path, Regions, Restart
@@ -30,6 +29,9 @@ from hopcompat._ir import tracer
 from hopcompat._program.execute import execute
 from hopcompat._program.program import Arguments, Program
 from hopcompat._results import sketch
+from hopcompat._state import footprint
+from hopcompat._state.paths import MISSING, Slot
+from hopcompat._state.snapshot import Change, Snapshot
 
 T = TypeVar("T")
 Stage = Callable[[Call, dict[int, str]], tuple[Program, Arguments]]
@@ -46,7 +48,7 @@ def with_regions(attempt: Callable[[Call], T], call: Call, stage: Stage) -> T:
         while True:
             regions.rewrite()
             with contextlib.suppress(Restart), _doubting():
-                return _with_root(attempt, call, stage)
+                return footprint.with_hooks(lambda: _with_root(attempt, call, stage))
 
 
 def _with_root(attempt: Callable[[Call], T], call: Call, stage: Stage) -> T:
@@ -115,7 +117,7 @@ class _Region:
         session, regions = current_session(), questions.current()
         assert session is not None and regions is not None
         self._function, self._span, self._stage, self._session, self._regions = function, span, stage, session, regions
-        self._closure = Closure([function])
+        self._closure = Snapshot([function])
         self._grad_mode = torch.is_grad_enabled()
         self._line = ""  # of the first question
         self._paths = 0
@@ -124,6 +126,10 @@ class _Region:
         self._steers = False
 
     def run(self) -> Tree:
+        with self._closure.watching():
+            return self._run()
+
+    def _run(self) -> Tree:
         outcome = self._explore(())
         if isinstance(outcome, _Question) and self._random_device is not None:
             if self._steers:

@@ -11,10 +11,13 @@ import torch
 from torch import Tensor
 
 from hopcompat import _compat
-from hopcompat._capture.closure import Closure, Slot
+from hopcompat._capture.session import current_session
 from hopcompat._compat.shapes import Environment
 from hopcompat._ir.records import Count
 from hopcompat._ir.sizes import Symbols
+from hopcompat._state import footprint
+from hopcompat._state.paths import Slot
+from hopcompat._state.snapshot import Snapshot
 
 # For each name, the sizes that it has always had, with None for one that has varied
 History = dict[str, tuple[int | None, ...]]
@@ -48,6 +51,7 @@ class Sizes:
         self._by_value: dict[int, torch.SymInt] = {}
         self._assumptions = "True"
         self._admitted: set[tuple[int, ...]] = set()
+        self._enclosing = None if (session := current_session()) is None else session.scope.example
 
     @functools.cached_property
     def _environment(self) -> Environment:
@@ -55,7 +59,7 @@ class Sizes:
         self.symbols = environment.symbols
         return environment
 
-    def open_shapes(self, closure: Closure, history: History, scanned: Sequence[Tensor], everything: bool) -> None:
+    def open_shapes(self, closure: Snapshot, history: History, scanned: Sequence[Tensor], everything: bool) -> None:
         """Give a symbol to each size that differs from `history`, but not to the length of a `scanned` tensor."""
         for tensor in closure.tensors:
             if isinstance(tensor, torch.nn.Parameter) or not _is_plain(tensor):
@@ -67,7 +71,7 @@ class Sizes:
                 self.shapes[id(tensor)] = shape
                 self._examples[id(tensor)] = self._environment.empty(shape, _strides(shape, layout(tensor)), tensor)
 
-    def open_numbers(self, closure: Closure, history: History) -> None:
+    def open_numbers(self, closure: Snapshot, history: History) -> None:
         """The same for Python ints, such as a batch size that the body closes over."""
         for slot in closure.numbers:
             value = slot.get()
@@ -95,7 +99,12 @@ class Sizes:
         return next(position for position, other in enumerate(self.symbols.values()) if other is size)
 
     def example(self, tensor: Tensor) -> Tensor:
-        return self._examples.get(id(tensor), tensor)
+        """A tensor with the sizes to trace for. A call inside a body has those of the body, and of its guard."""
+        if self._enclosing is None:
+            return self._examples.get(id(tensor), tensor)
+        for ran in footprint.active():
+            ran.touched.add(id(tensor))
+        return self._enclosing(tensor)
 
     def tracing(self) -> contextlib.AbstractContextManager[object]:
         return self._environment.mode if self.symbols else contextlib.nullcontext()

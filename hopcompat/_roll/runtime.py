@@ -7,7 +7,6 @@ import dis
 import functools
 import inspect
 import sys
-import threading
 from collections.abc import Callable
 from types import BuiltinFunctionType, CellType, CodeType, FunctionType, MethodType
 from typing import Any
@@ -18,7 +17,7 @@ from torch.utils.checkpoint import checkpoint
 
 from hopcompat import _context
 from hopcompat._compat.roll import MODULE_CALL, MODULE_CALL_WITH_HOOKS
-from hopcompat._program.guard import footprint
+from hopcompat._ir.tracer import lock
 from hopcompat._roll import items, outcomes, sequences, substitutes
 from hopcompat._roll.branches import branch, negated, truth
 from hopcompat._roll.convert import convert
@@ -27,6 +26,8 @@ from hopcompat._roll.items import Items, Recording, backwards, plain
 from hopcompat._roll.loops import iterate, repeat, unconverted
 from hopcompat._roll.sites import RUNTIME, Site
 from hopcompat._roll.slices import indexed
+from hopcompat._state import footprint
+from hopcompat._state.origins import is_users
 
 __all__ = [
     "Items",
@@ -53,7 +54,6 @@ _DECORATORS = ("contextlib", "torch.utils._contextlib", "torch.amp.autocast_mode
 _HIGHER_ORDER = ("hopcompat._operators", "torch._functorch", "torch.utils.checkpoint")
 _ASYNC = inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 _OWN_CELL = CellType(sys.modules[__name__])
-_lock = threading.Lock()
 # By the id of the original code, which is kept alive: the converted code, or why there is none
 _conversions: dict[int, tuple[CodeType, CodeType | NoSource]] = {}
 
@@ -109,7 +109,7 @@ def consume(is_last_use: bool, function: Any, values: Any, /, *arguments: Any, *
 def converted(function: FunctionType) -> CodeType | NoSource:
     code = function.__code__
     if id(code) not in _conversions:
-        with _lock:
+        with lock:
             try:
                 new: CodeType | NoSource = convert(code, function.__globals__, with_loops=_is_users(function))
                 footprint.originals[id(new)] = code
@@ -152,13 +152,8 @@ def _builtin(function: Any) -> Any:
     return substitutes.IN_A_TRIP.get(id(function), function)
 
 
-@functools.cache
-def _is_users_module(name: str) -> bool:
-    return not footprint.is_machinery(name)
-
-
 def _is_users(function: FunctionType) -> bool:
-    return _is_users_module(str(function.__globals__.get("__name__")))
+    return is_users(function.__globals__.get("__name__"))
 
 
 def _hands_on(function: FunctionType) -> bool:
@@ -189,5 +184,5 @@ def _with_reached(function: FunctionType, *arguments: Any, **options: Any) -> An
 
 def _holds_users_code(value: object) -> bool:
     return isinstance(value, nn.Module) and any(
-        _is_users_module(type(module).__module__) or "forward" in vars(module) for module in value.modules()
+        is_users(type(module).__module__) or "forward" in vars(module) for module in value.modules()
     )

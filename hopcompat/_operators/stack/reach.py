@@ -7,14 +7,14 @@ from collections.abc import Sequence
 
 from torch import Tensor, nn
 
-from hopcompat._capture.closure import Closure
+from hopcompat._state.snapshot import Snapshot
 
 
 class Reach:
     """Objects go by their ids. A layer that the stack holds twice has nothing to itself."""
 
     def __init__(self, layers: Sequence[object], arguments: object) -> None:
-        self._closures = {key: Closure([root]) for key, root in {id(r): r for r in (*layers, arguments)}.items()}
+        self._closures = {key: Snapshot([root]) for key, root in {id(r): r for r in (*layers, arguments)}.items()}
         self._reached = {key: _reached(closure) for key, closure in self._closures.items()}
         self._counts = collections.Counter(key for root in (*layers, arguments) for key in self._reached[id(root)])
 
@@ -37,6 +37,6 @@ class Reach:
         return not any(self.is_shared(key) for pair in distinct for key in pair)
 
 
-def _reached(closure: Closure) -> set[int]:
+def _reached(closure: Snapshot) -> set[int]:
     attributes = [vars(value) for value in closure.objects if isinstance(value, nn.Module)]
     return {*closure.names, *closure.keys, *map(id, attributes)}

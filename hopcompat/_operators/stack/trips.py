@@ -17,7 +17,6 @@ from hopcompat import _compat, _context, _trees
 from hopcompat._call import Call, Function, Tree
 from hopcompat._capture import rebinding, side_effects
 from hopcompat._capture.assignments import Tracing, WithAssignments, capture_with_assignments
-from hopcompat._capture.closure import Change, Closure, Slot
 from hopcompat._capture.variables import Role, Variable
 from hopcompat._errors import CarryError, StateError, describe, fail
 from hopcompat._ir.records import Spec
@@ -31,6 +30,8 @@ from hopcompat._operators.stack.reach import Reach
 from hopcompat._operators.stack.reads import Reads
 from hopcompat._program.regions import with_regions
 from hopcompat._program.stage import stage
+from hopcompat._state.paths import Slot
+from hopcompat._state.snapshot import Change, Snapshot
 
 Place = tuple[int, Hashable]  # a slot, by its holder's id and its key
 
@@ -111,9 +112,10 @@ class Traced:
         )
 
     def _run(self, through: Callable[[Tree], Tree], state: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
-        closure = Closure([through])
+        closure = Snapshot([through])
         try:
-            with self.reads.watching() if len(self._stack.layers) > len(self.layers) else contextlib.nullcontext():
+            has_more = len(self._stack.layers) > len(self.layers)
+            with closure.watching(), self.reads.watching() if has_more else contextlib.nullcontext():
                 x = through(self.carry.pack(state)[0])
         finally:
             changes = closure.restore()
@@ -207,7 +209,7 @@ class Trips(contextlib.AbstractContextManager["Trips"]):
         self._carry = stack.carry
         self._made: dict[int, object] = {}
         self._carriable: dict[Place, bool] = {}
-        self._before: Closure | None = None
+        self._before: Snapshot | None = None
 
     def __len__(self) -> int:
         return len(self._stack.layers) // self.period
@@ -270,7 +272,7 @@ class Trips(contextlib.AbstractContextManager["Trips"]):
         outputs = [y if isinstance(y, torch.SymInt) else self._stack.stand_in(*y) for y in traced.outputs]
         reader = Reader(outputs, [*map(trip.own, traced.objects)])
         if not traced.is_private:
-            self._before = self._before or Closure([self._stack.layers, self._stack.apply])
+            self._before = self._before or Snapshot([self._stack.layers, self._stack.apply])
             for change in traced.effects.changes:
                 reader.apply(change, exporting=False)
         if result is not None:

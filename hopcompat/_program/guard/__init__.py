@@ -13,15 +13,16 @@ from typing import NamedTuple
 
 import torch
 
-from hopcompat._program.guard.footprint import Footprint
 from hopcompat._program.guard.source import Check, Source, Unguardable
 from hopcompat._program.guard.tensors import Tensors
 from hopcompat._program.guard.walk import Walk
 from hopcompat._program.program import Arguments
 from hopcompat._program.sizes import Sizes
 from hopcompat._program.stage import Staged
+from hopcompat._state import footprint
+from hopcompat._state.footprint import Footprint
 
-__all__ = ["Guard", "Match", "Unguardable", "make_guard"]
+__all__ = ["Guard", "Match", "Unguardable", "footprint", "make_guard"]
 
 
 class Match(NamedTuple):
@@ -34,18 +35,20 @@ Guard = Callable[[tuple[object, ...]], Match | str]
 
 
 def make_guard(
-    given: tuple[object, ...], staged: Staged, footprint: Footprint, sizes: Sizes, length: torch.SymInt | None
+    given: tuple[object, ...], staged: Staged, ran: Footprint, sizes: Sizes, length: torch.SymInt | None
 ) -> Guard:
     """`length` is the symbol for a scan's length, if it has one."""
 
     def written(everything: bool) -> Guard:
         source = Source(sizes)
-        tensors = Tensors(source, staged, footprint, sizes, length)
-        Walk(source, tensors, footprint, sizes, everything).run(given)
+        tensors = Tensors(source, staged, ran, sizes, length)
+        Walk(source, tensors, ran, sizes, everything).run(given)
         return functools.partial(_match, source.function(tensors.arguments()))
 
+    if ran.is_blind:
+        raise Unguardable("a debugger or a profiler hid what its body reads")
     try:
-        return written(footprint.is_reflective)
+        return written(ran.uses.is_reflective)
     except Unguardable:
         # The body read a tensor that no name in its code leads to, so it may have read any attribute.
         return written(everything=True)

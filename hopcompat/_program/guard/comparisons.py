@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import array
+import os
 import types
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -18,6 +17,8 @@ _VALUES = frozenset(
     {type(None), type(...), bool, int, float, complex, str, bytes, range}
     | {torch.dtype, torch.device, torch.Size, torch.memory_format, torch.layout}
 )
+_DEVICES = ("cpu", "cuda", "xla", "mps", "xpu", "hpu", "ipu", "mtia", "maia", "privateuseone")
+_AUTOCAST = [kind for kind in _DEVICES if torch.amp.autocast_mode.is_autocast_available(kind)]
 
 
 def is_value(value: object) -> bool:
@@ -40,12 +41,15 @@ def items(container: Any) -> tuple[object, ...]:
         return (*container, *[dict.__getitem__(container, key) for key in container])
     if isinstance(container, types.MappingProxyType):
         return (*container, *container.values())
-    return (container.shape, *container.flat) if isinstance(container, np.ndarray) else tuple(container)
+    return tuple(container)
 
 
-def contents(value: np.ndarray | bytearray | array.array[Any]) -> tuple[object, ...]:
-    held = np.asarray(value)
-    return held.shape, held.dtype.str, held.tobytes()
+def public(attributes: dict[str, object]) -> list[str]:
+    return [name for name in attributes if not name.startswith("_")]
+
+
+def environment(key: str | None = None) -> object:
+    return dict(os.environ) if key is None else os.environ.get(key)
 
 
 def sharing(written: Sequence[Tensor], others: Sequence[Tensor]) -> tuple[tuple[object, ...], ...]:
@@ -76,7 +80,7 @@ def modes() -> tuple[object, ...]:
         _compat.is_transformed(),
         torch.get_default_dtype(),
         _compat.default_devices(),
-        [torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind) for kind in ("cpu", "cuda", "xla")],
+        [(kind, torch.get_autocast_dtype(kind)) for kind in filter(torch.is_autocast_enabled, _AUTOCAST)],
         torch.are_deterministic_algorithms_enabled(),
         backends.mha.get_fastpath_enabled(),
         _compat.kernel_switches(),

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from hopcompat._capture.closure import Slot
 from hopcompat._ir.records import Count
 from hopcompat._program.guard import comparisons
 from hopcompat._program.sizes import Sizes, layout
+from hopcompat._state import paths
 
 MOST_OBJECTS = 50_000
 
@@ -25,9 +25,9 @@ class Source:
         self._sizes = sizes
         self._lines: list[str] = []
         self._names: list[str] = []  # of what each line looks at
-        self._constants: dict[str, object] = {**vars(comparisons), "layout": layout, "Slot": Slot}
+        self._constants: dict[str, object] = {**vars(paths), **vars(comparisons), "layout": layout}
         self._variables: dict[int, tuple[str, object]] = {}  # by id; the object is held so that it stays its own
-        self._distinct: list[str] = []
+        self._distinct: dict[str, None] = {}
         self._symbols: set[int] = set()
 
     def constant(self, value: object) -> str:
@@ -50,6 +50,11 @@ class Source:
         else:
             self._symbols.add(position)
             self._add(f"s{position} = {code}", name)
+
+    def require_id(self, number: int) -> None:
+        """If a key is the id of an object, no other object can take that one's place."""
+        if number in self._variables:
+            self.require(f"id({self._variables[number][0]}) == {number}", "an object whose id is a key")
 
     def keep(self, code: str, name: str) -> str:
         self._add(f"{(variable := f'v{len(self._lines)}')} = {code}", name)
@@ -74,7 +79,7 @@ class Source:
 
     def keep_distinct(self, variable: str) -> None:
         """What is two objects now must not be one in a later call."""
-        self._distinct.append(variable)
+        self._distinct[variable] = None
 
     def function(self, results: str) -> Check:
         count = len(self._distinct)

@@ -9,15 +9,16 @@ import torch
 from torch import Tensor
 
 from hopcompat import _compat
+from hopcompat._capture.calls import Calls
 from hopcompat._capture.earlier_graph import Between, place_of, summary
 from hopcompat._capture.forms import Form
 from hopcompat._capture.variables import Role
 from hopcompat._ir.records import Count
 from hopcompat._program.guard.comparisons import sharing
-from hopcompat._program.guard.footprint import Footprint
 from hopcompat._program.guard.source import Source, Unguardable, listed
 from hopcompat._program.sizes import Sizes, layout
 from hopcompat._program.stage import Staged
+from hopcompat._state.footprint import Footprint
 
 
 class Tensors:
@@ -32,7 +33,9 @@ class Tensors:
             length,
         )
         program, tensors = staged.program, staged.arguments.tensors
-        self._touched = set(map(id, [*staged.touched, *tensors, *staged.scanned]))
+        self._touched = set(map(id, [*staged.touched, *tensors, *staged.scanned])) | footprint.touched
+        self.places = {slot.place for slot in staged.arguments.places}
+        self.reads_grad = footprint.ran(Calls._get_grad)
         self._scanned = set(map(id, staged.scanned))
         used = {given for part in program.parts for given, flag in zip(part.inputs, part.used) if flag}
         assigned = {id(tensors[given.sources[0]]) for given in program.inputs if given.role is Role.REBOUND}
@@ -55,6 +58,8 @@ class Tensors:
         device = f"{variable}.is_cpu" if tensor.is_cpu else f"{variable}.device == {source.constant(tensor.device)}"
         source.require(f"{variable}.dtype is {source.constant(tensor.dtype)} and {device}", f"the type of `{name}`")
         self._require_shape(variable, tensor, f"the shape or layout of `{name}`")
+        if id(tensor) in self._footprint.fetched:
+            source.require(f"{variable}.tolist() == {source.constant(tensor.tolist())}", f"the value of `{name}`")
         if id(tensor) not in self._overwritten:
             asked = f"{source.constant(_compat.tracked_layer)}({variable})" if _compat.is_transformed() else variable
             source.require(f"{asked}.requires_grad is {_compat.requires_grad(tensor)}", f"`{name}.requires_grad`")
@@ -78,7 +83,7 @@ class Tensors:
         source.require(f"{variable}.is_neg() is {tensor.is_neg()}", name)
         if tensor.is_complex():
             source.require(f"{variable}.is_conj() is {tensor.is_conj()}", name)
-        if self._footprint.reads_strides:
+        if self._footprint.uses.reads_strides:
             source.require(f"{variable}.storage_offset() == {tensor.storage_offset()}", name)
 
     def _require_graph(self, roots: list[Tensor], wanted: list[Tensor]) -> None:

@@ -4,13 +4,10 @@ from __future__ import annotations
 
 import array
 import collections
-import contextvars
 import enum
-import functools
 import sys
 import types
-import weakref
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -20,17 +17,17 @@ from hopcompat import _compat
 from hopcompat._capture.forms import Form
 from hopcompat._program.guard import comparisons
 from hopcompat._program.guard.comparisons import is_value
-from hopcompat._program.guard.footprint import Footprint, is_machinery, is_standard
 from hopcompat._program.guard.source import Source
 from hopcompat._program.guard.tensors import Tensors
 from hopcompat._program.sizes import Sizes
+from hopcompat._state import paths
+from hopcompat._state.footprint import Footprint, Namespace
+from hopcompat._state.origins import is_users
+from hopcompat._state.paths import MISSING, Child, Kind
 
 _BY_EQUALITY = (int, float, complex, str, bytes, enum.Enum, type, types.ModuleType)
-_CONTAINERS = (dict, list, tuple, set, frozenset, collections.deque, types.MappingProxyType, np.ndarray)
-# Of the standard library, only these keep a user's values in their attributes.
-_HOLDERS = frozenset({"types", "argparse", "collections", "weakref", "functools", "_thread"})
-_OURS = ("hopcompat._context", "hopcompat._program", "hopcompat._roll.sites")
-_TRACERS = ("torch._", "torch.fx", "torch.utils._", "sympy", *_OURS)
+# Of state that is no Python object, a body can read these without changing them.
+_BUFFERS = (np.ndarray, bytearray, array.array)
 _BOOKKEEPING = frozenset(vars(nn.Module())) - {"training", *_compat.MODULE_TABLES}
 _ROOT = "an argument"
 
@@ -39,28 +36,40 @@ class Walk:
     def __init__(self, source: Source, tensors: Tensors, footprint: Footprint, sizes: Sizes, everything: bool) -> None:
         """Without `everything`, an attribute of the user's counts only if some code that ran names it."""
         self._source, self._tensors, self._footprint, self._everything = source, tensors, footprint, everything
+        self._uses, self._names = footprint.uses, footprint.uses.names
+        self._no_names = source.constant(self._absent({}))
         self._numbers = {slot.place: value for slot, value in sizes.numbers.items()}
         self._members: set[tuple[int, str | None]] = set()  # of the classes and namespaces that were checked
-        self._queue: collections.deque[tuple[str, object, str]] = collections.deque()
+        self._partial: set[int] = set()  # the containers of which only some entries were checked
+        self._keys: list[object] = []
+        self._queue: collections.deque[tuple[str, object, str, str | None]] = collections.deque()
 
     def run(self, given: tuple[object, ...]) -> None:
         source = self._source
         source.require(f"modes() == {source.constant(comparisons.modes())}", "the grad mode, autocast or a setting")
+        for key in self._footprint.environment:
+            code = "environment()" if key is None else f"environment({source.constant(key)})"
+            source.require(f"{code} == {source.constant(comparisons.environment(key))}", f"`os.environ[{key!r}]`")
         self._child("given", given, _ROOT)
         for namespace, names in self._footprint.globals:
             self._namespace(namespace, names, "")
-        for module in sorted(self._footprint.imports & sys.modules.keys()):
+        for module in sorted(self._uses.imports & sys.modules.keys()):
             self._child(source.constant(sys.modules[module]), sys.modules[module], module)
         while self._queue:  # breadth first, so that each thing gets its shortest name
             self._visit(*self._queue.popleft())
+        for number in _ints([*self._keys, *(key for _, key in self._tensors.places)]):
+            source.require_id(number)
 
-    def _child(self, code: str, value: object, name: str, holder: object = None, key: object = None) -> None:
+    def _child(
+        self, code: str, value: object, name: str, holder: object = None, key: object = None, via: str | None = None
+    ) -> None:
+        """`via` is the name by which the body's code takes this step, if it can take it in no other way."""
         if (id(holder), key) in self._tensors.counted:
             self._counted(code, *self._tensors.counted[id(holder), key], name)
             return
         opened = self._numbers.get((id(holder), key))
         if opened is None:
-            self._queue.append((code, value, name))
+            self._queue.append((code, value, name, via))
             return
         numbers = (
             {f"{code}[{i}]": size for i, size in enumerate(opened)} if isinstance(opened, tuple) else {code: opened}
@@ -78,38 +87,62 @@ class Walk:
         tensors = self._source.keep(
             f"{self._source.constant(form)}.tensors({code}, {self._source.constant(device)})", f"`{name}`"
         )
-        self._queue.extend((f"{tensors}[{position}]", tensor, name) for position, tensor in enumerate(operands))
+        self._queue.extend((f"{tensors}[{position}]", tensor, name, None) for position, tensor in enumerate(operands))
 
-    def _visit(self, code: str, value: Any, name: str) -> None:
+    def _visit(self, code: str, value: Any, name: str, via: str | None) -> None:
         source, label = self._source, f"`{name}`"
         # The tuples of a request are made anew for each call, so their items are quicker to compare.
         if (is_value(value) and not (name == _ROOT and type(value) is tuple)) or isinstance(value, _BY_EQUALITY):
             source.require_equal(code, value, label)
             if isinstance(value, type):
                 self._class(value)
-            elif isinstance(value, types.ModuleType) and not is_machinery(value.__name__):
-                self._namespace(vars(value), self._footprint.names, f"{name}.")
+            elif isinstance(value, types.ModuleType):
+                self._module(value, name, via)
             return
         has_no_identity = type(value) in (tuple, types.MethodType, types.BuiltinMethodType)
         if (variable := source.keep(code, label) if has_no_identity else source.load(code, value, label)) is None:
+            if id(value) in self._partial:
+                self._container(str(source.variable(value)), value, name, via)
             return
         source.require(f"type({variable}) is {source.constant(type(value))}", label)
+        self._class(type(value))
+        children = paths.children(value)
         if isinstance(value, Tensor):
             self._tensor(variable, value, name)
         elif isinstance(value, types.FunctionType):
-            self._function(variable, value, name)
-        elif isinstance(value, (np.ndarray, bytearray, array.array)) and np.asarray(value).dtype != object:
-            source.require_equal(f"contents({variable})", comparisons.contents(value), label)
-        elif parts := _parts(value):
-            for suffix, part in parts.items():
-                self._child(variable + suffix, part, name)
-        elif isinstance(value, _CONTAINERS):
-            self._container(variable, value, name)
-            self._object(variable, value, name)
-        elif self._object(variable, value, name):
+            source.require(f"{variable}.__code__ is {source.constant(value.__code__)}", label)
+            if not self._footprint.ran(value):
+                children = [child for child in children if child.kind is Kind.ATTRIBUTES]
+            else:
+                source.require(f"{variable}.__globals__ is {source.constant(value.__globals__)}", label)
+        elif not children or (children[0].kind is Kind.STATE and not isinstance(value, _BUFFERS)):
+            self._opaque(variable, value, name)
+            return
+        elif any(child.kind in (Kind.ATTRIBUTES, Kind.FIELD) for child in children):
             source.keep_distinct(variable)
+        for child in children:
+            self._held(child.code.format(variable), value, child, name, via)
+
+    def _held(self, code: str, owner: Any, child: Child, name: str, via: str | None) -> None:
+        kind, value, _, key = child
+        if kind is Kind.PART:
+            self._child(code, value, f"{name}.{key}" if key.endswith("defaults__") else name)
+        elif kind is Kind.CELL:
+            self._cell(code, value, key, is_users(owner.__globals__.get("__name__")))
+        elif kind is Kind.FIELD:
+            if key in self._names or self._is_whole(owner):
+                self._child(code, value, f"{name}.{key}", owner, key)
+        elif kind is Kind.ATTRIBUTES:
+            if key:
+                self._table(f"{self._source.variable(vars(owner))}[{key!r}]", owner, value, name)
+            else:
+                self._attributes(code, owner, value, name)
+        elif kind is Kind.MEMO:
+            self._memo(code, value, name)
+        elif kind is Kind.STATE:
+            self._source.require(f"state_of({code}) == {self._source.constant(paths.state_of(value))}", f"`{name}`")
         else:
-            source.require_equal(variable, value, label)
+            self._container(code, value, name, via)
 
     # What is the same object in every call
 
@@ -118,151 +151,202 @@ class Walk:
         self._members.add((id(holder), key))
         return len(self._members) > count
 
-    def _namespace(self, namespace: dict[str, object], names: Iterable[str], prefix: str) -> None:
-        is_torch = is_machinery(str(namespace.get("__name__")))
-        for key in sorted(namespace.keys() & set(names)):
-            # Of torch's own globals, only the tables of hooks change.
-            if (not is_torch or key.startswith("_global")) and self._is_new(namespace, key):
-                self._child(f"{self._source.fixed(namespace)}[{key!r}]", namespace[key], prefix + key, namespace, key)
+    def _namespace(self, namespace: Namespace, names: Collection[str], prefix: str) -> None:
+        source, is_torchs = self._source, not is_users(namespace.get("__name__"))
+        for key in sorted(namespace.keys() & names):
+            # Of the globals of torch's layers, only a few ever change.
+            if is_torchs and isinstance(namespace[key], types.ModuleType):
+                self._module(namespace[key], key, key)
+            elif (not is_torchs or _compat.is_layer_setting(key)) and self._is_new(namespace, key):
+                self._child(f"{source.fixed(namespace)}[{key!r}]", namespace[key], prefix + key, namespace, key, key)
+        absent = [key for key in names if key not in namespace and not is_torchs and self._is_new(namespace, key)]
+        if absent := [key for key in absent if not key.startswith("__")]:
+            keys = f"{source.fixed(namespace)}.keys()"
+            source.require(
+                f"{keys}.isdisjoint({source.constant(absent)})", f"the globals of `{namespace.get('__name__')}`"
+            )
+
+    def _module(self, module: types.ModuleType, name: str, via: str | None) -> None:
+        source, namespace = self._source, vars(module)
+        attributes = self._uses.attributes.get(via or name, set())
+        escapes = via is None or via in self._uses.escapes or "__dict__" in attributes
+        if is_users(namespace.get("__name__")):
+            if escapes and self._uses.is_reflective and name not in self._uses.imports and self._is_new(namespace):
+                source.require(f"len({source.fixed(namespace)}) == {len(namespace)}", f"the attributes of `{name}`")
+                self._namespace(namespace, [key for key in namespace if not key.startswith("__")], f"{name}.")
+            self._namespace(namespace, self._names if escapes else attributes, f"{name}.")
+            return
+        # A function may be swapped even in torch's own namespace.
+        for key in sorted(attributes & namespace.keys()):
+            code, member = f"{source.fixed(namespace)}[{key!r}]", namespace[key]
+            if not self._is_new(namespace, key):
+                continue
+            if isinstance(member, types.ModuleType):
+                self._module(member, key, key)
+            elif is_value(member) or type(member) is list or _is_users_function(member):
+                self._child(code, member, f"{name}.{key}")
+            elif callable(member):
+                source.require(f"{code} is {source.constant(member)}", f"`{name}.{key}`")
 
     def _class(self, kind: type) -> None:
         source = self._source
-        for owner in kind.__mro__:
-            is_users = not is_machinery(owner.__module__)
-            if not (is_users or issubclass(owner, nn.Module)) or not self._is_new(owner):
+        for owner in (*kind.__mro__, *type(kind).__mro__):  # type: ignore[misc]
+            is_own = is_users(owner.__module__)
+            if not (is_own or issubclass(owner, nn.Module)) or not self._is_new(owner):
                 continue
             source.fixed(owner)
             variable = source.constant(members := vars(owner))
             for key, member in list(members.items()):
                 code, name = f"{variable}[{key!r}]", f"{owner.__name__}.{key}"
-                is_named = key in self._footprint.names or (self._everything and not key.startswith("_"))
-                has_run = any(map(self._footprint.ran, [member, *_parts(member).values()]))
-                if is_users and (has_run or (is_named and not key.startswith("__"))):
-                    self._child(code, member, name, owner, key)
+                is_named = key in self._names or (self._everything and (not key.startswith("_") or is_value(member)))
+                has_run = any(map(self._footprint.ran, [member, *_functions_in(member)]))
+                if is_own and (has_run or (is_named and not key.startswith("__"))):
+                    self._child(code, member, name, owner, key, key)
                 elif has_run:
                     source.require_equal(code, member, f"`{name}`")
-            if is_users:
+            if is_own:
                 self._require_no_new_name(variable, members, f"the class `{owner.__name__}`")
 
     # Objects
 
     def _tensor(self, variable: str, tensor: Tensor, name: str) -> None:
         self._tensors.require_alike(variable, tensor, name)
-        if not self._footprint.names.isdisjoint(vars(tensor)):
-            self._attributes(f"{variable}.__dict__", vars(tensor), name, self._footprint.names.__contains__)
-        if self._footprint.reads_grad and tensor.is_leaf:
+        if self._tensors.reads_grad and tensor.is_leaf:
             self._child(f"{variable}.grad", tensor.grad, f"{name}.grad")
 
-    def _function(self, variable: str, function: types.FunctionType, name: str) -> None:
-        source = self._source
-        source.require(f"{variable}.__code__ is {source.constant(function.__code__)}", f"`{name}`")
-        if vars(function):
-            self._attributes(f"{variable}.__dict__", vars(function), name, self._footprint.names.__contains__)
-        if not self._footprint.ran(function):
-            return
-        source.require(f"{variable}.__globals__ is {source.constant(function.__globals__)}", f"`{name}`")
-        for position, (inner, cell) in enumerate(zip(function.__code__.co_freevars, function.__closure__ or ())):
-            if held := source.load(f"{variable}.__closure__[{position}]", cell, f"`{inner}`"):
-                source.keep_distinct(held)
-                try:
-                    self._child(f"{held}.cell_contents", cell.cell_contents, inner, cell, "cell_contents")
-                except ValueError:
-                    source.require_equal(held, types.CellType(), f"`{inner}`")
-        for attribute in ("__defaults__", "__kwdefaults__"):
-            self._child(f"{variable}.{attribute}", getattr(function, attribute), f"{name}.{attribute}")
+    def _cell(self, code: str, cell: types.CellType, name: str, is_named: bool) -> None:
+        if held := self._source.load(code, cell, f"`{name}`"):
+            self._source.keep_distinct(held)
+            if (value := paths.field(cell, "cell_contents")) is MISSING:
+                self._source.require_equal(held, types.CellType(), f"`{name}`")
+            else:
+                self._child(f"{held}.cell_contents", value, name, cell, "cell_contents", name if is_named else None)
 
-    def _container(self, variable: str, value: Any, name: str) -> None:
-        source, items = self._source, comparisons.items(value)
-        if items and not isinstance(value, tuple):
+    def _opaque(self, variable: str, value: object, name: str) -> None:
+        """An extension's object shows its state through descriptors."""
+        self._source.require_equal(variable, value, f"`{name}`")
+        for owner in [owner for owner in type(value).__mro__ if is_users(owner.__module__)]:
+            for key in sorted(self._names & vars(owner).keys()):
+                if hasattr(vars(owner)[key], "__set__") and not key.startswith("__"):
+                    self._child(f"field({variable}, {key!r})", paths.field(value, key), f"{name}.{key}")
+
+    def _memo(self, variable: str, function: object, name: str) -> None:
+        """A hit leaves no footprint, so all that the cache holds now counts. What it gains later does not."""
+        if entries := paths.memo_entries(function):
+            found = self._source.keep(f"memo_entries({variable})", f"the cache of `{name}`")
+            for key, result in entries.items():
+                self._child(f"{found}[{self._source.constant(key)}]", result, f"{name}()")
+
+    def _container(self, variable: str, value: Any, name: str, via: str | None) -> None:
+        source = self._source
+        if len(value) and not isinstance(value, tuple):
             source.keep_distinct(variable)
-        if not items and type(value) is not np.ndarray:
+        keys = None if via is None or self._everything or via in self._uses.stores else self._uses.entries_of(via)
+        if keys is not None and (type(value) is dict or (type(value) is list and all(type(k) is int for k in keys))):
+            self._entries(variable, value, name, keys)
+            return
+        self._partial.discard(id(value))
+        if not (items := comparisons.items(value)):
             source.require(f"not len({variable})", f"`{name}`")
             return
+        self._keys += items[: len(items) // 2] if isinstance(value, Mapping) else ()
         has_symbols = any(holder == id(value) for holder, _ in (*self._numbers, *self._tensors.counted))
         if all(map(is_value, items)) and (name != _ROOT or len(items) > 8) and not has_symbols:
             source.require_equal(source.keep(f"items({variable})", f"`{name}`"), items, f"`{name}`")
             return
         flat = variable if type(value) in (list, tuple) else source.keep(f"items({variable})", f"`{name}`")
         source.require(f"len({flat}) == {len(items)}", f"the length of `{name}`")
-        keys = items[: len(items) // 2] * 2 if isinstance(value, Mapping) else range(len(items))
-        for position, (key, item) in enumerate(zip(keys, items)):
+        labels = items[: len(items) // 2] * 2 if isinstance(value, Mapping) else range(len(items))
+        for position, (key, item) in enumerate(zip(labels, items)):
             label = f"{name}[{key!r}]" if is_value(key) and name != _ROOT else name
             is_key = isinstance(value, Mapping) and position < len(items) // 2
             self._child(f"{flat}[{position}]", item, label, None if is_key else value, key)
 
-    def _object(self, variable: str, value: object, name: str) -> bool:
-        """Returns whether it has attributes to look into."""
-        kind, is_module = type(value), isinstance(value, nn.Module)
-        package = kind.__module__
-        is_foreign = is_standard(package) and package not in _HOLDERS
-        if not is_module and (is_foreign or package.startswith(_TRACERS)):
-            return False
-        self._class(kind)
-        # These are read by code that leaves no footprint.
-        whole = self._everything or is_machinery(package) or kind in _compat.pytree.SUPPORTED_NODES
+    def _entries(self, variable: str, value: dict[Any, Any] | list[Any], name: str, keys: Iterable[Any]) -> None:
+        """Those that the code reads by a constant key, or their absence."""
+        source, is_dict = self._source, isinstance(value, dict)
+        self._partial.add(id(value))
+        for key in sorted(keys, key=repr):
+            label, constant = f"{name}[{key!r}]", source.constant(key)
+            if is_dict and key not in value:
+                source.require(f"{constant} not in {variable}", f"`{label}`")
+            elif is_dict or -len(value) <= key < len(value):
+                place = key if is_dict else key % len(value)
+                self._child(f"{variable}[{constant}]", value[key], label, value, place)
+                if place != key and (id(value), place) in self._tensors.places:
+                    source.require(f"len({variable}) == {len(value)}", f"the length of `{name}`")
+            else:
+                source.require(f"len({variable}) == {len(value)}", f"the length of `{name}`")
+
+    def _is_whole(self, value: object) -> bool:
+        return self._everything or paths.is_read_whole(type(value))
+
+    def _attributes(self, code: str, owner: object, held: Namespace, name: str) -> None:
+        """If any attribute may be read, a new one makes a difference. Otherwise only one that the body names does."""
+        whole, is_module, label = self._is_whole(owner), isinstance(owner, nn.Module), f"the attributes of `{name}`"
+        is_tagged = isinstance(owner, (Tensor, types.FunctionType))  # Torch and Python leave private notes on these.
+        if is_tagged and not held:
+            if isinstance(owner, Tensor) or _is_users_function(owner):
+                absent = "not public({})" if whole else f"{self._no_names}.isdisjoint({{}})"
+                self._source.require(f"not {code} or {absent.format(code)}", label)
+            return
 
         def is_read(key: str) -> bool:
             if is_module and (key in _compat.MODULE_CACHES or key in _compat.MODULE_TABLES):
                 return False
-            return key in self._footprint.names or (whole and not (is_module and key in _BOOKKEEPING))
+            is_note = (is_module and key in _BOOKKEEPING) or (is_tagged and key.startswith("_"))
+            return key in self._names or (whole and not is_note)
 
-        members = [member for owner in kind.__mro__ if "__slots__" in vars(owner) for member in vars(owner).values()]
-        slots = [member.__name__ for member in members if isinstance(member, types.MemberDescriptorType)]
-        for key in filter(is_read, slots):
-            self._child(f"getattr({variable}, {key!r}, None)", getattr(value, key, None), f"{name}.{key}", value, key)
-        if not isinstance(held := getattr(value, "__dict__", None), dict):
-            return bool(slots)
-        attributes = self._attributes(f"{variable}.__dict__", held, name, is_read, whole)
-        for table in _compat.MODULE_TABLES if is_module and attributes else ():
-            code = f"{attributes}[{table!r}]"
-            if not whole and table == _compat.MODULE_TABLES[2] and not hasattr(kind, "__iter__"):
-                self._attributes(code, held[table], name, is_read)
-            elif not held[table]:
-                self._source.require(f"not {code}", f"the members of `{name}`")
-            elif inner := self._members_of(code, held[table], name, lambda key: True):
-                self._source.require(f"[*{inner}] == {list(held[table])}", f"the members of `{name}`")
-        return True
-
-    def _attributes(
-        self, code: str, held: dict[str, object], name: str, is_read: Callable[[str], bool], whole: bool = False
-    ) -> str | None:
-        """With `whole` any new attribute makes a difference, and without it one that the body names."""
-        variable, label = self._members_of(code, held, name, is_read), f"the attributes of `{name}`"
-        if variable and whole:
+        if not (variable := self._members_of(code, held, name, is_read, by_name=not whole)):
+            return
+        if whole and not is_tagged:
             self._source.require(f"len({variable}) == {len(held)}", label)
-        elif variable:
-            self._require_no_new_name(variable, held, label)
-        return variable
+            return
+        self._require_no_new_name(variable, held, label)
+        if whole:
+            self._source.require(f"public({variable}) == {comparisons.public(held)}", label)
 
-    def _members_of(self, code: str, held: dict[str, object], name: str, is_read: Callable[[str], bool]) -> str | None:
+    def _table(self, code: str, module: nn.Module, held: Namespace, name: str) -> None:
+        """A module's parameters, buffers or submodules."""
+        label, is_sequence = f"the members of `{name}`", hasattr(type(module), "__iter__")
+        if held is _compat.submodules_of(module) and not is_sequence and not self._is_whole(module):
+            if variable := self._members_of(code, held, name, self._names.__contains__):
+                self._require_no_new_name(variable, held, label)
+        elif not held:
+            self._source.require(f"not {code}", label)
+        elif variable := self._members_of(code, held, name, lambda key: True):
+            self._source.require(f"[*{variable}] == {list(held)}", label)
+
+    def _members_of(
+        self, code: str, held: Namespace, name: str, is_read: Callable[[str], bool], by_name: bool = False
+    ) -> str | None:
         variable = self._source.load(code, held, f"the attributes of `{name}`")
-        for key in filter(is_read, held) if variable else ():
+        for key in filter(is_read, list(held)) if variable else ():
             if key in _BOOKKEEPING and not held[key]:
                 self._source.require(f"not {variable}[{key!r}]", f"`{name}.{key}`")
             else:
-                self._child(f"{variable}[{key!r}]", held[key], f"{name}.{key}", held, key)
+                self._child(f"{variable}[{key!r}]", held[key], f"{name}.{key}", held, key, key if by_name else None)
         return variable
 
+    def _absent(self, members: Mapping[str, object]) -> frozenset[str]:
+        return frozenset(name for name in self._names - members.keys() if not name.startswith("__"))
+
     def _require_no_new_name(self, variable: str, members: Mapping[str, object], label: str) -> None:
-        absent = frozenset(name for name in self._footprint.names - members.keys() if not name.startswith("__"))
-        self._source.require(f"{self._source.constant(absent)}.isdisjoint({variable})", label)
+        self._source.require(f"{self._source.constant(self._absent(members))}.isdisjoint({variable})", label)
 
 
-def _parts(value: object) -> dict[str, object]:
-    """What a callable or a reference is made of, by the code that gets each part."""
-    attributes: tuple[str, ...] = ()
-    if isinstance(value, weakref.ref):
-        return {"()": value()}
-    if isinstance(value, contextvars.ContextVar):
-        return {".get(None)": value.get(None)}
-    if isinstance(value, types.MethodType):
-        attributes = ("__func__", "__self__")
-    elif isinstance(value, (types.BuiltinMethodType, types.MethodWrapperType)):
-        attributes = ("__name__", "__self__")
-    elif isinstance(value, (staticmethod, classmethod)):
-        attributes = ("__func__",)
-    elif isinstance(value, property):
-        attributes = ("fget", "fset")
-    elif isinstance(value, functools.partial):
-        attributes = ("func", "args", "keywords")
-    return {f".{attribute}": getattr(value, attribute) for attribute in attributes}
+def _functions_in(member: object) -> list[object]:
+    is_wrapper = isinstance(member, (staticmethod, classmethod, property)) or type(member) is paths.MEMOIZED
+    return [child.value for child in paths.children(member)] if is_wrapper else []
+
+
+def _is_users_function(value: object) -> bool:
+    return isinstance(value, types.FunctionType) and is_users(value.__globals__.get("__name__"))
+
+
+def _ints(keys: Iterable[object]) -> Iterator[int]:
+    for key in keys:
+        if type(key) is int:
+            yield key
+        elif type(key) is tuple:
+            yield from _ints(key)
