@@ -21,6 +21,7 @@ _PURE_MODULES = frozenset(
 )
 _IMPURE = frozenset({"breakpoint", "breakpointhook", "input", "open", "now", "utcnow", "today"})
 _PURE = frozenset({"sleep", "fspath", "getpid", "cpu_count", "_path_normpath", "_path_splitroot_ex"})
+_IN_C = (types.MethodDescriptorType, types.ClassMethodDescriptorType, types.BuiltinFunctionType)
 _CHANNELS = ("queue", "multiprocessing.connection", "multiprocessing.queues", "multiprocessing.synchronize")
 _EVENTS = (threading.Event.is_set.__code__, threading.Event.wait.__code__)
 
@@ -30,7 +31,7 @@ def volatile_builtin(function: object, caller: FrameType) -> str | None:
     if not isinstance(function, types.BuiltinFunctionType):
         return None
     name, owner = function.__name__, function.__self__
-    if owner is None or isinstance(owner, types.ModuleType) or function.__module__:
+    if owner is None or isinstance(owner, types.ModuleType) or isinstance(function.__module__, str):
         module = function.__module__ or "builtins"
     elif owner is sys.stdout or owner is sys.stderr:
         return None  # Like `print`, it leaves the result alone.
@@ -38,7 +39,8 @@ def volatile_builtin(function: object, caller: FrameType) -> str | None:
         return None  # The standard library builds strings in these.
     else:
         kind = owner if isinstance(owner, type) else type(owner)
-        module = next((base for base in (*kind.__mro__, type) if name in vars(base)), kind).__module__
+        definers = (base for base in (*kind.__mro__, type) if isinstance(vars(base).get(name), _IN_C))
+        module = next(definers, kind).__module__
     if origin(module) not in (Origin.USER, Origin.STANDARD) or name in _PURE:
         return None
     if module.partition(".")[0].lstrip("_") in _PURE_MODULES and name not in _IMPURE:
