@@ -1,4 +1,5 @@
 import os
+import sys
 import zlib
 
 import harness
@@ -6,6 +7,8 @@ import pytest
 import torch
 
 from hopcompat import _compat
+
+collect_ignore = [] if harness.DEVICE == "cuda" else ["cuda"]
 
 
 def pytest_addoption(parser):
@@ -28,6 +31,12 @@ def thinned(items):
             kept.append(item)
         seen.add((test, one_in))
     return kept
+
+
+def pytest_runtest_logreport(report):
+    """With a GPU the run may be cut short, so a failure is printed when it happens."""
+    if report.failed and harness.DEVICE == "cuda" and "PYTEST_XDIST_WORKER" not in os.environ:
+        print(f"\nFAILED {report.nodeid}\n{report.longreprtext[-2000:]}", file=sys.__stdout__, flush=True)
 
 
 def pytest_sessionstart():
