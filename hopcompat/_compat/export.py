@@ -186,19 +186,24 @@ def is_checkpoint(function: type) -> bool:
     return function.__name__ == "CheckpointFunction" and function.__module__ in modules
 
 
-def scan_backward_is_repaired() -> bool:
-    """On 2.9 `scan` runs its step again in backward, and takes a carry that starts without grad to stay so."""
-    return hasattr(importlib.import_module("torch._higher_order_ops.scan"), "ScanAutogradImpl")
+def scan_backward_redraws() -> bool:
+    """On 2.9 `scan` runs its step again in backward, with other random numbers."""
+    return _compat.is_before("2.10")
+
+
+def scan_backward_cuts_carries() -> bool:
+    """From 2.9 to 2.12 `scan` passes no gradient from step to step through a carry that starts without grad."""
+    return _compat.is_before("2.13")
 
 
 def aotinductor_inlines(buffer: torch.Tensor) -> bool:
     """On 2.9 it turns a small buffer into a literal, written or not and whatever reads it. 2.13 does not."""
-    return torch.__version__ < "2.13" and buffer.dim() <= 1 and buffer.numel() <= 8
+    return _compat.is_before("2.13") and buffer.dim() <= 1 and buffer.numel() <= 8
 
 
 def cond_needs_one_device() -> bool:
     """On 2.9 Inductor takes all results of a `cond` to be on its predicate's device. 2.13 asks each result."""
-    return torch.__version__ < "2.13"
+    return _compat.is_before("2.13")
 
 
 def move_to_copy(tensor: torch.Tensor) -> torch.Tensor | None:

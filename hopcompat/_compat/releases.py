@@ -3,23 +3,29 @@
 from __future__ import annotations
 
 import functools
-import importlib
 
 import torch
 
 from hopcompat._compat.names import missing, private
 
 
-def inductor_loops_are_repaired() -> bool:
-    """On 2.9 Inductor fails on carries that start equal. This method is newer."""
-    return hasattr(importlib.import_module("torch._inductor.ir").WhileLoop, "_maybe_wrap_as_tensor_box")
-
-
 @functools.cache
+def is_before(release: str) -> bool:
+    """A fault is taken to be there until the first release on which it was seen to be gone.
+
+    That some private name exists says nothing of a fix. A nightly build counts as before its release.
+    """
+    return torch.__version__ < release
+
+
+def inductor_loops_are_repaired() -> bool:
+    """On 2.9 Inductor fails on carries that start equal."""
+    return not is_before("2.11")
+
+
 def inductor_transposes_lookups() -> bool:
-    """On 2.9 and 2.11 the C++ for `xs[i].t()` uses the index before declaring it. The repair asks for `SymT`."""
-    kernel = importlib.import_module("torch._inductor.codegen.cpp").CppTile2DKernel
-    return "SymT" in kernel.need_vec_transpose.__code__.co_names
+    """On 2.9 and 2.11 the C++ for `xs[i].t()` uses the index before declaring it."""
+    return not is_before("2.13")
 
 
 # Where tracing redirects a call

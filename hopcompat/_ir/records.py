@@ -17,6 +17,8 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 
+from hopcompat import _compat
+
 T = TypeVar("T")
 Count = int | torch.SymInt
 
@@ -142,6 +144,14 @@ def has_tag(node: Node, tag: torch.Tag) -> bool:
 
 def is_random(node: Node) -> bool:
     return has_tag(node, torch.Tag.nondeterministic_seeded)
+
+
+def draws(node: Node) -> bool:
+    """Whether a call uses torch's generator. Attention and dropout count as random even where they are switched off."""
+    if not is_random(node):
+        return False
+    arguments = _compat.bound_arguments(node.target, node.args, dict(node.kwargs))
+    return arguments.get("dropout_p") != 0 and arguments.get("train") is not False
 
 
 def all_nodes(record: Record) -> list[Node]:

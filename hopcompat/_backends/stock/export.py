@@ -64,7 +64,7 @@ def run(record: Record, operands: Sequence[Tensor]) -> list[Tensor]:
     operands = [*map(copies.unfoldable, operands)]
     operators = replace(operators, counts=not _scan_survives_grad(operators, record, operands))
     results = operators.run(record, operands)
-    redraws = operators.counts or not export_compat.scan_backward_is_repaired()
+    redraws = operators.counts or export_compat.scan_backward_redraws()
     for position in gradients.misleading_results(record, operands, scans_redraw=redraws):
         results[position] = gradients.refusing_backward(results[position], operands)
     return results
@@ -113,7 +113,7 @@ class Exported(Operators):
             return self.counted_scan(loop, operands)
         if is_for_onnx() and not isinstance(operands[loop.carries].shape[0], int):
             return self._scan_unless_empty(loop, operands)
-        if not export_compat.scan_backward_is_repaired():
+        if export_compat.scan_backward_cuts_carries():
             operands = [*self.first_carries(operands[: loop.carries], operands), *operands[loop.carries :]]
         return super().scan(loop, operands)
 

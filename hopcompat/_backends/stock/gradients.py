@@ -14,8 +14,7 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 
-from hopcompat import _compat
-from hopcompat._ir.records import Branch, Record, inputs, is_random, nested, outputs, spec
+from hopcompat._ir.records import Branch, Record, draws, inputs, nested, outputs, spec
 
 aten = torch.ops.aten
 
@@ -27,7 +26,7 @@ _LINEAR = {aten.add, aten.sub, aten.neg, aten.sum, aten.mean, aten.cat, aten.sta
 def requiring_grad_with(carries: Sequence[Tensor], operands: Sequence[Tensor]) -> list[Tensor]:
     """The same values, which require grad whenever an operand does.
 
-    Torch's `while_loop`, and its `scan` on 2.9, pass no gradient from trip to trip through a carry that starts without.
+    Torch's `while_loop`, and its older `scan`s, pass no gradient from trip to trip through a carry that starts without.
     """
     if not any(map(_is_inexact, carries)):
         return list(carries)
@@ -121,7 +120,7 @@ def _follow_graph(graph: Graph, arguments: list[_Value], redraws: bool) -> list[
 
 
 def _follow_call(node: Node, value: _Value, redraws: bool) -> _Value:
-    if redraws and is_random(node) and _draws(node):
+    if redraws and draws(node):
         value |= _Value.REDRAWN
     if _Value.TRACKED not in value:
         return value
@@ -133,12 +132,6 @@ def _follow_call(node: Node, value: _Value, redraws: bool) -> _Value:
     hidden = node.meta.get("autograd") == "off" and torch.is_grad_enabled()
     is_linear = getattr(node.target, "is_view", False) or getattr(node.target, "overloadpacket", None) in _LINEAR
     return value | _Value.MISLEADING if hidden or (_Value.REDRAWN in value and not is_linear) else value
-
-
-def _draws(node: Node) -> bool:
-    """Attention and dropout count as random operators even where they are switched off."""
-    arguments = _compat.bound_arguments(node.target, node.args, dict(node.kwargs))
-    return arguments.get("dropout_p") != 0 and arguments.get("train") is not False
 
 
 def _is_custom(node: Node) -> bool:
