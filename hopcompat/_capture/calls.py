@@ -11,8 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from hopcompat import _compat
-from hopcompat._capture import attention, cells, searches, sparse
+from hopcompat._capture import attention, cells, recurrent, searches, sparse
 from hopcompat._capture.escapes import Escapes
 from hopcompat._capture.session import Session
 from hopcompat._capture.variables import Role, Variable
@@ -50,7 +49,7 @@ class Calls(TorchFunctionMode):
             F.embedding: partial(sparse.look_up, session, F.embedding),
             F.embedding_bag: partial(sparse.look_up, session, F.embedding_bag),
             attention.fused: attention.attention,
-            torch.lstm: partial(_lstm, session),
+            **recurrent.handlers(session),
             **{solve: partial(_solve, solve) for solve in (torch.linalg.solve, torch.linalg.solve_ex)},
             torch.lstm_cell: cells.lstm_cell,
             torch.gru_cell: cells.gru_cell,
@@ -149,11 +148,3 @@ class Calls(TorchFunctionMode):
 def _solve(solve: Callable[..., Any], A: Tensor, *args: Any, **kwargs: Any) -> Any:
     """On 2.9 torch factors the transpose of a contiguous matrix, and its backward counts on that. No back end does."""
     return solve(A.mT.contiguous().mT if A.dim() > 1 else A, *args, **kwargs)
-
-
-def _lstm(session: Session, input: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, ...]:
-    """For an input without grad, torch takes oneDNN's kernel. Its backward needs a workspace that no graph can hold."""
-    tracked = any(isinstance(leaf, Tensor) and leaf.requires_grad for leaf in _compat.pytree.tree_leaves(args))
-    if tracked and torch.is_grad_enabled() and not input.requires_grad:
-        input = session.marks.tracked(input)
-    return torch.lstm(input, *args, **kwargs)

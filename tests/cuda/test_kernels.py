@@ -3,14 +3,13 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import DEVICE, Fn, assert_same, compare, lowerings, prepare, reference
+from harness import Fn, assert_same, compare, lowerings, prepare, reference
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import hopcompat as hc
+from hopcompat._capture import recurrent
 from hopcompat._ir.records import all_nodes
-
-pytestmark = pytest.mark.skipif(DEVICE != "cuda", reason="needs a GPU")
 
 
 @pytest.mark.parametrize("target", ["lowered", "aot_eager", "tuned"])
@@ -142,3 +141,57 @@ def test_masked_attention_whose_bias_torch_pads(target):
 
     args = torch.randn(4, 2, 2, 5, 8, requires_grad=True), torch.randn(5, 5)
     compare(Fn(run), args, target, grad=True, calls=3)
+
+
+RECURRENT = {
+    "lstm": lambda: nn.LSTM(3, 4),
+    "lstm, projected and both ways": lambda: nn.LSTM(3, 4, 2, batch_first=True, bidirectional=True, proj_size=2),
+    "gru without bias": lambda: nn.GRU(3, 4, 2, bias=False),
+    "rnn": lambda: nn.RNN(3, 4, nonlinearity="relu"),
+}
+
+
+def over_sequences(m, xs):
+    return m.ops.map(m.rnn, xs)
+
+
+def operators_of(lowering):
+    return [str(node.target) for node in all_nodes(lowering.record)]
+
+
+@pytest.mark.usefixtures("float64")
+@pytest.mark.filterwarnings("ignore:LSTM with projections is not supported with oneDNN")
+@pytest.mark.parametrize(("kind", "target"), [*((kind, "lowered") for kind in RECURRENT), ("lstm", "tuned")])
+def test_a_recurrent_layer_keeps_cudnn(kind, target):
+    args = (torch.randn(4, 5, 2, 3, requires_grad=True),)
+    called = operators_of(compare(Fn(over_sequences, rnn=RECURRENT[kind]()), args, target, grad=True)[0])
+    assert called.count("hopcompat.rnn.default") == 1 and not any("mm" in name for name in called)
+
+
+def test_dropout_between_recurrent_layers_is_the_same_in_backward():
+    """Without biases and with ReLU the result is linear in the input, given the masks."""
+    rnn = nn.RNN(3, 8, 3, nonlinearity="relu", bias=False, dropout=0.5).double().cuda()
+    xs = torch.rand(2, 5, 2, 3, device="cuda", dtype=torch.float64, requires_grad=True)
+    with hc.lowered(), lowerings() as seen:
+        (y, gradient), (other, _) = (value_and_gradient(lambda xs: hc.map(rnn, xs)[0], xs) for _ in range(2))
+    assert operators_of(seen[0]).count("hopcompat.rnn.default") == 3 and not torch.equal(y, other)
+    assert_same((gradient * xs).sum(), y.sum())
+
+
+@pytest.mark.usefixtures("float64")
+def test_a_recurrent_layer_is_cells_in_an_export_and_without_cudnn():
+    model, args = Fn(over_sequences, rnn=nn.GRU(3, 4)), (torch.randn(2, 3, 2, 3),)
+    with torch.backends.cudnn.flags(enabled=False):
+        seen = compare(model, args, "lowered", grad=True)
+    with torch.no_grad(), lowerings() as exported:
+        hc.export(model.cuda(), (args[0].cuda(),))
+    assert not any("hopcompat" in name for lowering in (seen[0], exported[0]) for name in operators_of(lowering))
+
+
+@pytest.mark.usefixtures("float64")
+def test_a_recurrent_layer_does_without_a_cudnn_that_disagrees(monkeypatch):
+    forward = recurrent._forward
+    monkeypatch.setattr(recurrent, "_forward", lambda *args: [result + 1 for result in forward(*args)])
+    monkeypatch.setattr(recurrent, "_cudnn_agrees", recurrent._cudnn_agrees.__wrapped__)
+    seen = compare(Fn(over_sequences, rnn=nn.GRU(3, 4)), (torch.randn(2, 3, 2, 3),), "lowered", grad=True)
+    assert "hopcompat.rnn.default" not in operators_of(seen[0])
