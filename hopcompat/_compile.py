@@ -30,14 +30,16 @@ def compile(fn: Any = None, **kwargs: Any) -> Any:
     """`torch.compile(fn, **kwargs)`, set up so that loops run fastest. No global setting changes.
 
     Each loop and branch is traced once and compiled on its own, forward and backward, for any length. On the CPU it
-    becomes C++. `mode` and `options` are Inductor's, which then compiles it. With a `backend` this is plain
-    `torch.compile`.
+    becomes C++, and on CUDA its trips are replayed as CUDA graphs. `mode` and `options` are Inductor's, which then
+    compiles it. With a `backend` this is plain `torch.compile`.
     """
     if fn is None:
         return functools.partial(compile, **kwargs)
     if "backend" in kwargs or kwargs.get("disable"):
         return torch.compile(fn, **kwargs)
-    options = {**_compat.mode_options(kwargs.pop("mode", None) or "default"), **(kwargs.pop("options", None) or {})}
+    mode = kwargs.pop("mode", None) or "default"
+    graphs = {"triton.cudagraphs": False} if mode.endswith("no-cudagraphs") else {}  # For loops, they are the default.
+    options = {**_compat.mode_options(mode), **graphs, **(kwargs.pop("options", None) or {})}
     kwargs.pop("fullgraph", None)  # Each operator is a break in Dynamo's graph.
     compiled = torch.compile(fn, backend=_Around(options), **kwargs)
     scope = _Scope(_programs_of(fn, options, kwargs.get("dynamic")))

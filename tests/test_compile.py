@@ -102,7 +102,7 @@ def test_convolutions_are_kept_for_backward_and_pooling_is_scattered(ran):
 
     x, model = torch.randn(2, 16, 4, 5), Fn(layers, conv=nn.Conv2d(16, 16, 3, padding=1), bn=nn.BatchNorm2d(16))
     seen = compare(model, (x,), "tuned", grad=True)
-    assert seen[-1].plan.saved_bytes(3) == 3 * x.nbytes * (1 + 3 * ON_CPU) and "cpp" not in ran
+    assert seen[-1].plan.saved_bytes(3) == 3 * x.nbytes * (1 if ON_XLA else 4) and "cpp" not in ran
 
 
 def test_threads_share_one_compiled_loop(ran):

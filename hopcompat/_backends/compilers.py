@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 from torch import Tensor
@@ -45,6 +45,7 @@ class Fastest:
     """Chooses by the graph's device. `options` are Inductor's, and if there are any, it is the one to compile."""
 
     options: Mapping[str, object]
+    failures: set[str] = field(default_factory=set, compare=False)  # why loops have had to do without CUDA graphs
 
     def choice(self, graph: Graph) -> Literal["XLA", "PyTorch's operators", "C++", "Inductor"]:
         if any(spec(node).device.type == "xla" for node in graph.nodes if "spec" in node.meta):
@@ -65,7 +66,7 @@ class Fastest:
             from hopcompat._backends import inductor
 
             _requirements.cpp_compiler()
-            return inductor.compile_graph(graph, symbols, self.options)
+            return inductor.compile_graph(graph, symbols, self.options, self.failures)
         return interpreted(graph, symbols, run if choice == "XLA" else _only_side)  # XLA compiles all that it is given.
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
@@ -19,6 +20,30 @@ _LOOKUPS = (aten._unsafe_index.Tensor, aten.index.Tensor, aten.index_select.defa
 def fresh(tensor: Tensor) -> Tensor:
     """A plain copy. The stock operators refuse results that alias anything, and a carry's strides must not change."""
     return tensor.clone(memory_format=torch.contiguous_format)
+
+
+def copy_all(targets: Sequence[Tensor], values: Sequence[Tensor]) -> None:
+    """On a GPU, tensors of one dtype are copied in one launch."""
+    groups: dict[tuple[torch.dtype, torch.device], list[tuple[Tensor, Tensor]]] = {}
+    for target, value in zip(targets, values, strict=True):
+        groups.setdefault((target.dtype, target.device), []).append((target, value))
+    for (dtype, _), pairs in groups.items():
+        if has_all_kernels(dtype):
+            _compat.copy_all(*zip(*pairs))
+        else:
+            for target, value in pairs:
+                target.copy_(value)
+
+
+def has_all_kernels(dtype: torch.dtype) -> bool:
+    """Torch has only a few operators for 8-bit floats and for wide unsigned integers."""
+    return dtype.itemsize > 1 if dtype.is_floating_point else dtype.itemsize == 1 or dtype.is_signed
+
+
+def copies_of(tensors: Sequence[Tensor]) -> list[Tensor]:
+    made = [torch.empty_like(tensor) for tensor in tensors]
+    copy_all(made, tensors)
+    return made
 
 
 def distinct(tensor: Tensor) -> Tensor:

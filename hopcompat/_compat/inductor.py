@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import importlib
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch.fx import GraphModule
+from torch import Tensor
+from torch.fx import Graph, GraphModule
 
 from hopcompat import _compat
 
@@ -29,19 +31,26 @@ def donate_nothing_in_this_compilation() -> None:
     Before 2.16 Inductor takes a loop's inputs at those positions to be free too, and overwrites what later trips read.
     """
     config, tracers = _compat.autograd_config, importlib.import_module("torch._dynamo.symbolic_convert").tls
-    if torch.__version__ < "2.16" and config.donated_buffer and getattr(tracers, "current_tx", None) is not None:
+    if _compat.is_before("2.16") and config.donated_buffer and getattr(tracers, "current_tx", None) is not None:
         restore = contextlib.ExitStack()
         restore.enter_context(config.patch(donated_buffer=False))
         tracers.current_tx.output.add_cleanup_hook(restore.close)
 
 
-def compile_bare(graph: GraphModule, examples: list[Any], mode: Any, options: dict[str, Any]) -> Any:
-    """Inductor's function for `graph`, without the wrappers that AOTAutograd would run on every call."""
+def compile_bare(
+    graph: GraphModule, examples: list[Any], mode: Any, options: dict[str, Any]
+) -> tuple[Callable[[list[Tensor | int]], Sequence[Tensor]], Graph]:
+    """Inductor's function for `graph`, without the wrappers that AOTAutograd would run on every call.
+
+    With it comes the graph as Inductor was handed it, after the decompositions.
+    """
     found: list[Any] = []
+    decomposed = Graph()
 
     def inner(lowered: GraphModule, inputs: list[Any], **kwargs: Any) -> Any:
         if _signature(lowered) != signature:
             raise _compat.missing("compile_fx that keeps a graph's inputs and outputs")
+        decomposed.output(decomposed.graph_copy(lowered.graph, {}))
         found.append(_compat.compile_fx_inner(lowered, inputs, **kwargs))
         return found[-1]
 
@@ -49,7 +58,13 @@ def compile_bare(graph: GraphModule, examples: list[Any], mode: Any, options: di
     with _compat.tracing_context(_compat.TracingContext(mode)), torch.no_grad(), _compat.disable_autocast():
         _compat.compile_fx(graph, examples, inner_compile=inner, config_patches=options)
     (compiled,) = found
-    return compiled.current_callable
+    return compiled.current_callable, decomposed
+
+
+def is_generated(operator: torch._ops.OpOverload) -> bool:
+    """Whether Inductor writes the operator's code itself, or else calls cuBLAS or cuDNN for it."""
+    lowering = importlib.import_module("torch._inductor.lowering")
+    return operator in lowering.lowerings and operator not in lowering.fallbacks
 
 
 def _signature(module: GraphModule) -> tuple[int, int]:

@@ -14,6 +14,7 @@ from hopcompat._ir.batching import batched
 from hopcompat._ir.editing import call, inline, results_of, with_records
 from hopcompat._ir.hoisting import hoist
 from hopcompat._ir.records import Loop, Spec, inputs, outputs, spec
+from hopcompat._ir.scans import row_lookups
 from hopcompat._ir.simplify import simplified
 from hopcompat._ir.sizes import example, example_bytes
 
@@ -72,6 +73,8 @@ def _batch(graph: Graph, node: Any) -> None:
     length = spec(node.args[loop.carries]).shape[0]
     plan = None if isinstance(length, int) and length < 2 else batched(loop, length)
     rows = inputs(loop.step)[loop.carries : loop.carries + loop.xs] + outputs(loop.step)[loop.carries :]
+    # On a GPU a product in the step is also a launch, so the rows that backward looks up count too.
+    rows += [row for row in row_lookups(loop) if spec(row).device.type != "cpu"]
     if plan is None or sum(map(example_bytes, plan.stacked)) > _MOST_MEMORY * sum(
         example_bytes(spec(row)) for row in rows
     ):

@@ -158,7 +158,21 @@ class Recorder(FakeTensorMode):
         if func is aten.native_batch_norm_backward.default and args[7]:
             # In training the running statistics are passed, but not read.
             args = (*args[:3], None, None, *args[5:])
+        if func.__name__.endswith("attention_backward.default"):
+            args = self._without_seeds(_compat.bound_arguments(func, args, kwargs), args)
         return self._emit(func, args, kwargs)
+
+    def _without_seeds(self, given: dict[str, Any], args: Sequence[Any]) -> list[Any]:
+        """Fused attention's seed and offset are said to be on the GPU and may not be, so nothing may keep or copy them.
+
+        Without dropout its backward does not read them.
+        """
+        unread = () if given.get("dropout_p") else ("philox_seed", "philox_offset")
+
+        def zeros(like: Spec) -> Tensor:
+            return self.bind(self._fresh(like), self.full(like, 0))
+
+        return [zeros(Spec.of(value)) if name in unread else value for name, value in zip(given, args)]
 
     def _through_window(self, arguments: dict[str, Any]) -> Tensor:
         """The value of `as_strided` or `as_strided_scatter`, from other operators."""

@@ -1,4 +1,4 @@
-"""A scan for a back end that has only loops without `xs`, and the scan that makes no step."""
+"""What back ends ask of a scan: its form as a loop without `xs`, the rows that it looks up, and whether it is empty."""
 
 from __future__ import annotations
 
@@ -7,9 +7,10 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.fx import Node
 
 from hopcompat._ir.evaluate import evaluate
-from hopcompat._ir.records import Loop, Spec, counter_device, outputs, result_specs, spec
+from hopcompat._ir.records import Loop, Spec, counter_device, inputs, outputs, result_specs, spec
 from hopcompat._ir.tracer import call_in_trace, trace_pure
 
 aten = torch.ops.aten
@@ -27,26 +28,36 @@ class Counted(NamedTuple):
     stacks: list[Spec]
 
 
-def counted(scan: Loop, operands: Sequence[Spec], *, check_bounds: bool = True) -> Counted:
-    """Without `check_bounds` rows are read and written by operators that only Inductor knows well."""
+def counted(scan: Loop, operands: Sequence[Spec]) -> Counted:
     n, end = scan.carries, scan.carries + scan.xs
     counter = Spec((1,), torch.int64, counter_device(operands))
     stacks = [spec(y).stacked(operands[n].shape[0]) for y in outputs(scan.step)[n:]]
 
-    def read(x: Tensor, i: Tensor) -> Tensor:
-        return (x.index_select(0, i) if check_bounds else aten._unsafe_index(x, [i]))[0]
-
-    write = aten.index_put if check_bounds else aten._unsafe_index_put
-
     def trip(arguments: list[Tensor]) -> list[Tensor]:
         i, filled, values = arguments[0], arguments[1 : 1 + len(stacks)], arguments[1 + len(stacks) :]
-        values[n:end] = [read(x, i.to(x.device)) for x in values[n:end]]
+        values[n:end] = [x.index_select(0, i.to(x.device))[0] for x in values[n:end]]
         results = evaluate(scan.step, values, call_in_trace)
-        filled = [write(ys, [i.to(ys.device)], y[None]) for ys, y in zip(filled, results[n:])]
+        filled = [aten.index_put(ys, [i.to(ys.device)], y[None]) for ys, y in zip(filled, results[n:])]
         return [i + 1, *filled, *results[:n]]
 
     (step,), _ = trace_pure([trip], [counter, *stacks, *operands])
     return Counted(Loop(step, 1 + len(stacks) + n), counter, stacks)
+
+
+def row_lookups(scan: Loop) -> dict[Node, tuple[int, int]]:
+    """The calls that take the row of a constant that a row of `xs` names, as backward does in all that forward kept.
+
+    Each comes with the positions of that constant and that `xs` among the operands.
+    """
+    arguments, end, found = inputs(scan.step), scan.carries + scan.xs, {}
+    for node in scan.step.find_nodes(op="call_function", target=aten.index_select.default):
+        table, dim, index = node.args
+        while index.target in (aten.view.default, aten.reshape.default):
+            index = index.args[0]
+        is_row = dim == 0 and str(spec(index).shape) in ("()", "(1,)") and spec(table).shape
+        if is_row and table in arguments[end:] and index in arguments[scan.carries : end]:
+            found[node] = arguments.index(table), arguments.index(index)
+    return found
 
 
 def is_empty(loop: Loop, operands: Sequence[Tensor]) -> bool:

@@ -34,7 +34,7 @@ UPDATES = {
     aten.select_scatter,
     aten.slice_scatter,
 }
-_READS = {aten.gather, aten.index, aten.index_select, aten.select, aten.slice}
+READS = {aten.gather, aten.index, aten.index_select, aten.select, aten.slice}
 
 
 def simplified(graph: Graph) -> Graph:
@@ -58,7 +58,7 @@ def _read_first(update: Any) -> None:
     """Take parts of the old value before the update, which can then be made in place."""
     for user in [user for user in update.args[0].users if user > update]:
         is_ready = all(source < update for source in user.all_input_nodes)
-        if is_ready and getattr(user.target, "overloadpacket", None) in _READS:
+        if is_ready and getattr(user.target, "overloadpacket", None) in READS:
             update.prepend(user)
 
 
@@ -107,6 +107,8 @@ def _added_in_part(graph: Graph, total: Any, term: Any) -> Node | None:
         (take, put), (gradient, _, *where) = _PARTS[term.target], term.args
         part = call(graph, spec(gradient), take, total, *where)
         return call(graph, spec(total), put, total, call(graph, spec(part), aten.add.Tensor, part, gradient), *where)
+    if spec(total).dtype in (torch.bfloat16, torch.float16):
+        return None  # Torch rounds after each addition, and small ones to a large total would be lost.
     if term.target in _ADDS_AT or (term.target in _PUTS and term.args[3:] == (True,)):
         start = total if _is_zeros(term.args[0]) else None
         return start and call(graph, spec(total), term.target, start, *term.args[1:])

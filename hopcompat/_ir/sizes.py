@@ -13,7 +13,7 @@ from torch.fx.node import map_aggregate
 
 from hopcompat import _compat
 from hopcompat._errors import TraceError, fail
-from hopcompat._ir.records import Record, Size, Spec, all_nodes
+from hopcompat._ir.records import Count, Record, Size, Spec, all_nodes
 
 # sympy symbol -> the number, real or symbolic, that stands for it
 Symbols = dict[Any, Any]
@@ -56,8 +56,12 @@ def resolve(known: Symbols, value: Any) -> Any:
     return _compat.sympy_interp(_compat.PythonReferenceAnalysis, known, expression)
 
 
+def resolved_size(known: Symbols, size: Count) -> Any:
+    return size if isinstance(size, int) else resolve(known, Size(size))
+
+
 def resolved(known: Symbols, like: Spec) -> Spec:
-    return like._replace(shape=tuple(n if isinstance(n, int) else resolve(known, Size(n)) for n in like.shape))
+    return like._replace(shape=tuple(resolved_size(known, size) for size in like.shape))
 
 
 def example(size: Any) -> int:

@@ -16,7 +16,6 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils import _pytree as pytree
 
 import hopcompat as hc
-from hopcompat._backends.inductor.tuning import tuned
 from hopcompat._capture import cells
 from hopcompat._ir.records import Spec, all_nodes, is_random
 from hopcompat._ir.tracer import trace_pure
@@ -113,7 +112,7 @@ def test_attention_s_backward_reads_the_seeds_on_the_host_only_with_dropout(drop
         return list(backward(x, x, x, x, None, *kept, dropout, [True, True, True, False])[:3])
 
     (graph,), _ = trace_pure([both], [Spec((1, 2, 8, 8), torch.float32, torch.device("cuda", 0))])
-    (call,) = tuned(graph).find_nodes(op="call_function", target=forward)
+    (call,) = graph.find_nodes(op="call_function", target=forward)
     assert sorted(user.args[1] for user in call.users) == ([0, 1, 2, 3] if dropout else [0, 1])
 
 

@@ -6,15 +6,17 @@ import operator
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.fx import Graph, GraphModule, Node
 
 from hopcompat import _compat
 from hopcompat._backends import copies
-from hopcompat._backends.inductor.plan import Block
+from hopcompat._backends.inductor.cuda_graphs import can_capture
+from hopcompat._backends.inductor.work import Block
 from hopcompat._compat.inductor import compile_bare
 from hopcompat._ir.evaluate import evaluate
-from hopcompat._ir.records import inputs, outputs, spec
+from hopcompat._ir.records import draws, inputs, outputs, spec
 from hopcompat._ir.simplify import UPDATES
 from hopcompat._ir.sizes import Symbols, resolve
 from hopcompat._ir.tracer import call_in_trace, map_tensors
@@ -29,11 +31,12 @@ def compile_block(
 ) -> Block:
     """`mode` is the program's fake mode, which thus gets the guards on `sizes` that Inductor adds."""
     count, returned = len(inputs(graph)), len(outputs(graph)) - len(overwrites)
+    products = {i for i, node in enumerate(outputs(graph)) if _is_own_product(node, outputs(graph))}
 
     def function(*args: Any) -> list[Tensor]:
         known = dict(zip(sizes, args[count:]))
         results = evaluate(graph, args[:count], call_in_trace, apply=_apply, constant=partial(resolve, known))
-        new = [copies.distinct(result) for position, result in enumerate(results) if position not in overwrites]
+        new = [r if i in products else copies.distinct(r) for i, r in enumerate(results) if i not in overwrites]
         for position, operand in overwrites.items():
             # Inductor makes this a write to the changed part alone, unless the old value is read after it.
             args[operand].copy_(results[position])
@@ -44,9 +47,15 @@ def compile_block(
     wrapper.output(tuple(wrapper.call_function(operator.getitem, (call, i)) for i in range(returned)))
     with mode:
         examples = [spec(node).empty() for node in inputs(graph)]
+    examples += sizes.values()
     with _compat.outer_modes_off():
-        compiled = compile_bare(GraphModule({}, wrapper), [*examples, *sizes.values()], mode, {**options, **_PLAIN})
-    return Block(compiled, overwrites)
+        compiled, decomposed = compile_bare(GraphModule({}, wrapper), examples, mode, {**options, **_PLAIN})
+    return Block(compiled, overwrites, can_capture(decomposed) and not any(map(draws, graph.nodes)))
+
+
+def _is_own_product(node: Node, results: list[Node]) -> bool:
+    """cuBLAS writes a product to memory of its own, and a copy of that would be a kernel of its own."""
+    return node.target is torch.ops.aten.mm.default and spec(node).device.type == "cuda" and results.count(node) == 1
 
 
 def _apply(node: Node, target: Any, args: Any, kwargs: Any) -> Any:

@@ -1,80 +1,36 @@
-"""A record as a tree of work on tensors, in which it is known who may overwrite what.
-
-Work that *owns* a tensor is its last reader, and no other tensor shares its memory. Each result is owned by whoever
-receives it, and is contiguous.
-"""
+"""Cuts a graph into work: compiled blocks, and the loops and branches between them."""
 
 from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor
 from torch.fx import Graph, Node
 
+from hopcompat._backends.copies import has_all_kernels
+from hopcompat._backends.inductor import costs, cuda_graphs
+from hopcompat._backends.inductor.replay import Failures, Replays, trips_between_waits
+from hopcompat._backends.inductor.steps import filled, idling, step_of
+from hopcompat._backends.inductor.work import Block, Chain, Copy, Scan, Switch, While, Work, parts
+from hopcompat._compat.cuda_graphs import has_while_nodes
 from hopcompat._ir.passes import extract
-from hopcompat._ir.records import Branch, Loop, Record, Spec, inputs, nested, outputs, spec
-from hopcompat._ir.scans import counted
+from hopcompat._ir.records import Branch, Loop, Record, Spec, all_nodes, draws, inputs, nested, outputs, spec
 from hopcompat._ir.simplify import UPDATES
 
 aten = torch.ops.aten
 
-
-@dataclass(eq=False)
-class Block:
-    """Compiled code without control flow. `call` takes the operands and then the dynamic sizes, in one list."""
-
-    call: Callable[[list[Any]], Sequence[Tensor]]
-    overwrites: dict[int, int]  # result -> the operand that holds it afterwards; `call` returns only the others
-
-
-@dataclass(eq=False)
-class Copy:
-    """A copy of each operand."""
-
-
-@dataclass(eq=False)
-class Chain:
-    """Values are numbered as they appear: the operands, and then each stage's results."""
-
-    stages: list[tuple[Work, list[int]]]
-    results: list[int]
-
-
-@dataclass(eq=False)
-class While:
-    """Owns its carries. `trip` maps all operands to the carries, and runs while the first is true."""
-
-    trip: Chain
-    carries: int
-
-
-@dataclass(eq=False)
-class Scan:
-    """Owns its carries. `trip` maps a counter, the `stacks` and all operands to the counter, stacks and carries."""
-
-    trip: Chain
-    carries: int
-    counter: Spec
-    stacks: list[Spec]
-
-
-@dataclass(eq=False)
-class Switch:
-    branches: list[Chain]
-
-
-Work = Block | Copy | Chain | While | Scan | Switch
 # (a graph, which result may overwrite which input) -> its code
 Compiler = Callable[[Graph, dict[int, int]], Block]
 
+_MOST_COPYING = 1e-5  # seconds a trip; more would cost as much as a wait
+
 
 class Planner:
-    def __init__(self, compiler: Compiler) -> None:
-        self._compiler = compiler
+    def __init__(self, compiler: Compiler, failures: Failures | None) -> None:
+        """Without `failures`, which is where they are reported, there are no CUDA graphs."""
+        self._compiler, self._failures = compiler, failures
 
     def record(self, record: Record, operands: Sequence[Spec], owned: Collection[int] = ()) -> Work:
         if isinstance(record, Branch):
@@ -88,10 +44,21 @@ class Planner:
         return Chain([(Copy(), shared), (loop, reads)], list(range(start, start + len(outputs(record.step)))))
 
     def _loop(self, loop: Loop, operands: Sequence[Spec]) -> Work:
-        if not loop.xs:
-            return While(self.graph(loop.step, range(loop.carries)), loop.carries)
-        trip, counter, stacks = counted(loop, operands)
-        return Scan(self.graph(trip.step, range(trip.carries)), loop.carries, counter, stacks)
+        device, specs = operands[0].device, [*operands, *map(spec, outputs(loop.step))]
+        can_stage = all(like.device == device and has_all_kernels(like.dtype) for like in specs)
+        failures = self._failures if can_stage and cuda_graphs.is_supported(device) else None
+        with_while_nodes = not loop.xs and has_while_nodes()
+        idles = failures is not None and not loop.xs and not with_while_nodes and _is_worth_idling(loop)
+        carries = loop.carries * (2 if idles else 1)
+        graph, sources, constants = step_of(idling(loop) if idles else loop, gathers=failures is not None)
+        trip = self.graph(graph, range(len(outputs(graph))))
+        rows = [spec(node) for node in inputs(graph)[carries : len(outputs(graph)) + len(sources)]]
+        replays = None
+        if failures is not None and all(_only_launches(w, with_while_nodes=with_while_nodes) for w in parts(trip)):
+            replays = Replays(graph, rows, device, failures)
+        if loop.xs:
+            return Scan(trip, carries, constants, replays, sources, rows)
+        return While(trip, loop.carries, [i - carries + loop.carries for i in constants], replays, idles)
 
     def graph(self, graph: Graph, owned: Collection[int]) -> Chain:
         numbers = {node: number for number, node in enumerate(inputs(graph))}
@@ -138,12 +105,28 @@ class Planner:
         return Chain(stages, results)
 
 
+def _only_launches(work: Work, *, with_while_nodes: bool) -> bool:
+    """Whether a CUDA graph can hold this much of the work, leaving aside what is inside it."""
+    if isinstance(work, While):
+        return with_while_nodes
+    return work.is_capturable if isinstance(work, Block) else not isinstance(work, Switch)
+
+
+def _is_worth_idling(loop: Loop) -> bool:
+    """Idle trips need the old carries, so nothing can be updated in place. They must not draw from the generator."""
+    copying = 4 * sum(costs.seconds_to_move(spec(node)) for node in outputs(loop.step))
+    has_choices = any(isinstance(r := node.meta.get("record"), Branch) or (r and not r.xs) for node in all_nodes(loop))
+    is_repeatable = not any(map(draws, all_nodes(loop)))
+    is_light = copying <= _MOST_COPYING and trips_between_waits(costs.seconds(loop.step)) > 1
+    return is_light and is_repeatable and not has_choices
+
+
 def _overwrites(block: Graph, owned: Collection[int]) -> dict[int, int]:
     """The results that are an owned input with some part replaced. Others cost as much in a new tensor."""
     free = {node: position for position, node in enumerate(inputs(block)) if position in owned}
     found = {}
     for position, result in enumerate(outputs(block)):
-        node, updated = result, False
+        node, updated = (result.args[0], True) if result.target is filled else (result, False)
         while (name := getattr(node.target, "overloadpacket", None)) in UPDATES or name in (aten.clone, aten.alias):
             node, updated = node.args[0], updated or name in UPDATES
         if updated and node in free:

@@ -9,8 +9,6 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from hopcompat import _compat
-
 aten = torch.ops.aten
 
 
@@ -18,7 +16,6 @@ def apply_rewritten(node: Node, target: Any, args: Any, kwargs: Any) -> Any:
     """Each rewrite gives None for the arguments that it does not suit."""
     if target is aten.matmul.default:
         return _product_over_steps(*args)
-    args = _without_seeds(target, args, kwargs)
     result = _REWRITES[target](node, *args) if target in _REWRITES and args[0].is_cpu and not kwargs else None
     return target(*args, **kwargs) if result is None else result
 
@@ -26,18 +23,6 @@ def apply_rewritten(node: Node, target: Any, args: Any, kwargs: Any) -> Any:
 def _product_over_steps(stack: Tensor, weights: Tensor) -> Tensor:
     """Only batching makes a `matmul`. Torch's own cannot be traced with a symbol for the length (2.11)."""
     return stack.flatten(0, 1).mm(weights).view(*stack.shape[:2], weights.shape[1])
-
-
-def _without_seeds(target: Any, args: Any, kwargs: Any) -> Any:
-    """Fused attention's seed and offset are said to be on the GPU and are not, so no block may hand them to another.
-
-    Without dropout its backward does not read them.
-    """
-    if not getattr(target, "__name__", "").endswith("attention_backward.default"):
-        return args
-    given = _compat.bound_arguments(target, args, kwargs)
-    unread = () if given.get("dropout_p") else ("philox_seed", "philox_offset")
-    return [value.new_empty(value.shape) if name in unread else value for name, value in zip(given, args)]
 
 
 def _tanh(node: Node, x: Tensor) -> Tensor | None:

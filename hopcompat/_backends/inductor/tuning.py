@@ -11,13 +11,9 @@ from torch.fx import Graph
 from hopcompat._backends import copies
 from hopcompat._backends.copies import fresh
 from hopcompat._backends.inductor.rewrites import apply_rewritten
+from hopcompat._backends.inductor.speculation import may_speculate, speculated
 from hopcompat._ir.evaluate import evaluate
-from hopcompat._ir.records import (
-    Branch,
-    Record,
-    inputs,
-    spec,
-)
+from hopcompat._ir.records import Branch, Record, inputs, spec
 from hopcompat._ir.scans import is_empty, run_empty
 from hopcompat._ir.tracer import call_in_trace, trace_pure
 from hopcompat._ir.unroll import run_unrolled, unrolls
@@ -28,7 +24,8 @@ def _call_tuned(record: Record, operands: Sequence[Tensor]) -> list[Tensor]:
     if isinstance(record, Branch) and len(record.graphs) == 1:  # such as a while loop's first test
         return [*map(fresh, evaluate(record.graphs[0], operands[1:], _call_tuned, apply=copies.apply))]
     if isinstance(record, Branch):
-        return call_in_trace(Branch(tuple(map(tuned, record.graphs))), operands)
+        branch = Branch(tuple(map(tuned, record.graphs)))
+        return (speculated if may_speculate(branch, operands[0]) else call_in_trace)(branch, operands)
     if is_empty(record, operands):
         return run_empty(record, operands)
     loop = dataclasses.replace(record, step=tuned(record.step))

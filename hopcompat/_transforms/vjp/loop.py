@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.fx import Graph
+from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 from hopcompat._backends import run
 from hopcompat._ir.cotangents import absent
@@ -21,6 +23,9 @@ from hopcompat._transforms.vjp.presence import without_cotangents
 from hopcompat._transforms.vjp.residuals import Residuals, residuals
 
 Gradients = list[Tensor | None]
+
+_SEGMENTS = (64, 16)  # trips
+_MOST_SEGMENT_BYTES = 2**22  # for all the states in one
 
 
 class _Pullback:
@@ -117,12 +122,17 @@ class Stacked:
 class Checkpointed:
     """Keep at most `slots` states, and run the trips between them again."""
 
-    def __init__(self, loop: Loop, vjp: Graph, slots: int) -> None:
+    def __init__(self, loop: Loop, vjp: Graph, slots: int, *, in_segments: bool = False) -> None:
+        """With `in_segments`, a while loop whose state is small is reversed a segment of trips at a time."""
         self._loop, self._vjp, self.slots = loop, vjp, slots
         read = reads(vjp)
         self.kept = carries_feeding(loop, [i for i in read if i < loop.carries])
         self._advance = select(loop.step, range(len(inputs(loop.step))), self.kept)
         self.operands_read = {i for i in read | reads(self._advance) if i >= loop.carries}
+        lengths = _SEGMENTS if in_segments and self.kept and not loop.xs else ()
+        self._segment = next(
+            (n for n in lengths if guard_or_false(n * _bytes(loop, self.kept) <= _MOST_SEGMENT_BYTES)), 1
+        )
 
     def saved_bytes(self, length: int) -> int:
         return self.slots * _bytes(self._loop, self.kept)
@@ -161,17 +171,50 @@ class Checkpointed:
             arguments = _arguments(self._loop, operands, dict(zip(self.kept, state)), x[0])
             return kept + pullback(carry[len(books) :], arguments, x[0])
 
+        def previous(state: Tensors) -> Tensors:
+            if self._segment == 1:
+                return [state[0] - 1, *step(state[1:], state[:1])]
+            return self._reverse_segment(
+                operands, pullback, state[0], state[1 : 1 + len(books)], state[1 + len(books) :]
+            )
+
         start = books + pullback.start()
         if self._loop.xs:
             results = build.scan(step, start, [_countdown(self._loop, length)], checkpoints=self.slots)
         else:
-            results = build.while_loop(
-                lambda state: state[0] >= 0,
-                lambda state: [state[0] - 1, *step(state[1:], state[:1])],
-                [trips - 1, *start],
-                self.slots,
-            )[1:]
+            results = build.while_loop(lambda state: state[0] >= 0, previous, [trips - 1, *start], self.slots)[1:]
         return pullback.finish(results[len(books) :])
+
+    def _reverse_segment(
+        self, operands: Sequence[Any], pullback: _Pullback, last: Tensor, books: Tensors, carry: Tensors
+    ) -> Tensors:
+        """Keeps all states of the segment that ends with trip `last`, and goes back through them.
+
+        Neither loop has another in it, so a GPU can make their trips without asking the host. Returns the trip before
+        the segment, the checkpoints and the pullback's carry.
+        """
+        first, count = (last + 1 - self._segment).clamp(min=0), len(self.kept)
+        start, books = self._restore(operands, first, books)
+
+        def keep(state: Tensors) -> Tensors:
+            here, at = state[: count + 1], (state[0] - first).reshape(1)
+            stacks = [stack.index_put((at,), value[None]) for stack, value in zip(state[count + 1 :], here[1:])]
+            return self._trip(operands, here) + stacks
+
+        empty = [value.new_zeros((self._segment, *value.shape)) for value in start]
+        stacks = build.while_loop(lambda state: state[0] <= last, keep, [first, *start, *empty])[count + 1 :]
+
+        def back(state: Tensors) -> Tensors:
+            kept = {i: row(stack, state[0] - first) for i, stack in zip(self.kept, stacks)}
+            return [state[0] - 1, *pullback(state[1:], _arguments(self._loop, operands, kept, state[0]), state[0])]
+
+        before, *carry = build.while_loop(lambda state: state[0] >= first, back, [last, *carry])
+        return [before, *books, *carry]
+
+    def _trip(self, operands: Sequence[Any], state: Tensors) -> Tensors:
+        """From a trip's number and state to the next one's."""
+        arguments = _arguments(self._loop, operands, dict(zip(self.kept, state[1:])), state[0])
+        return [state[0] + 1, *evaluate(self._advance, arguments, run)]
 
     def _restore(self, operands: Sequence[Any], goal: Tensor, books: Tensors) -> tuple[Tensors, Tensors]:
         """The state that went into trip `goal`, and the checkpoints after saving some on the way there."""
@@ -179,14 +222,11 @@ class Checkpointed:
         if not count:
             return [], books
 
-        def trip(state: Tensors) -> Tensors:
-            arguments = _arguments(self._loop, operands, dict(zip(self.kept, state[1:])), state[0])
-            return [state[0] + 1, *evaluate(self._advance, arguments, run)]
-
         def leg(state: Tensors) -> Tensors:
             here, at, stacks = state[: count + 1], state[count + 1], state[count + 2 :]
-            stop = here[0] + schedule.binomial_advance(goal - here[0] + 1, (at < 0).sum() + 1)
-            here = build.while_loop(lambda here: here[0] < stop, trip, here)
+            left = goal - here[0] if self._segment == 1 else (goal - here[0] + self._segment - 1) // self._segment
+            stop = goal - (left - schedule.binomial_advance(left + 1, (at < 0).sum() + 1)) * self._segment
+            here = build.while_loop(lambda here: here[0] < stop, partial(self._trip, operands), here)
             save, slot = stop < goal, at.argmin()
             return here + [schedule.put(stack, save, slot, value) for stack, value in zip([at, *stacks], here)]
 

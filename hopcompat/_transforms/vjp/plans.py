@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from torch.fx import Graph
 
 from hopcompat._ir.collectives import communicates
-from hopcompat._ir.records import Branch, Record
+from hopcompat._ir.records import Branch, Record, inputs, spec
 from hopcompat._transforms.vjp.branch import Recomputed
 from hopcompat._transforms.vjp.loop import Checkpointed, Stacked
 from hopcompat._transforms.vjp.schedule import DEFAULT_CHECKPOINTS
@@ -22,4 +22,5 @@ def make_plan(record: Record, vjps: Sequence[Graph], checkpoints: int | None, ke
     if record.xs and checkpoints is None:
         # All processes must choose alike, however each of them runs the loop.
         return Stacked(record, vjps[0], keeps_products or communicates(record))
-    return Checkpointed(record, vjps[0], checkpoints or DEFAULT_CHECKPOINTS)
+    is_on_gpu = spec(inputs(record.step)[0]).device.type == "cuda"
+    return Checkpointed(record, vjps[0], checkpoints or DEFAULT_CHECKPOINTS, in_segments=keeps_products and is_on_gpu)
