@@ -31,8 +31,8 @@ xla_environment() {
     environment .venv-xla "${PYTHON:-python3}" -e '.[dev,xla]'
 }
 
-# run_tests DEVICE [PYTEST ARGUMENT...]. It fails if the device is missing.
+# run_tests DEVICE [PYTEST ARGUMENT...]. It fails if the device is missing, or after LIMIT seconds.
 run_tests() {
     HOPCOMPAT_DEVICE=$1 OMP_WAIT_POLICY=PASSIVE TORCHINDUCTOR_COMPILE_THREADS=1 \
-        python -m pytest -q -n "${JOBS:-2}" -p no:benchmark "${@:2}"
+        ${LIMIT:+timeout --signal INT --kill-after 10 "$LIMIT"} python -m pytest -q -n "${JOBS:-2}" -p no:benchmark "${@:2}"
 }
