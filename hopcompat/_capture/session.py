@@ -24,6 +24,7 @@ from hopcompat._compat.layouts import set_view_bits
 from hopcompat._errors import FirstTrip, HopCompatError, StateError, located
 from hopcompat._ir.records import Record, Spec
 from hopcompat._ir.tracer import Tracer, current
+from hopcompat._state.footprint import unwatched
 
 
 class Scope:
@@ -182,6 +183,7 @@ class Session(Tracer):
                 self.refuse(StateError, f"`{name}` is sparse, nested or quantized. A lowered body takes dense tensors.")
             return self.stand_in(self.scope.captured(tensor), below_autograd)
 
+    @unwatched
     def stand_in(self, variable: Variable, below_autograd: bool = False) -> Tensor:
         if variable not in self.stand_ins:
             with self.bookkeeping():
@@ -243,6 +245,7 @@ class Session(Tracer):
             self.stand_ins[variable] = StandIn(fake, fake, fake, self.recorder.node(fake), 0)
         return self.stand_ins[variable].node
 
+    @unwatched
     def unwrap(self, tensor: Tensor) -> Tensor:
         """The fake tensor that holds a stand-in's present value."""
         with self.bookkeeping():
@@ -251,6 +254,7 @@ class Session(Tracer):
     def node(self, tensor: Tensor) -> Node:
         return self.recorder.node(self.unwrap(self.lift(tensor)))
 
+    @unwatched
     def call(self, record: Record, operands: Sequence[Tensor]) -> list[Tensor]:
         lifted = [self.lift(operand) for operand in operands]
         self.history.note_operator(lifted)
