@@ -24,8 +24,14 @@ def is_being_traced() -> bool:
     return current_session() in _differentiating
 
 
-def nodes_behind(values: Iterable[Tensor]) -> list[AutogradNode]:
-    pending, seen = [value.grad_fn for value in values], dict[AutogradNode, None]()
+def is_user_s(node: AutogradNode) -> bool:
+    """Whether it runs the backward of a `Function` that is not ours."""
+    function = autograd.function_of(node)
+    return function is not None and not function.__module__.startswith("hopcompat.")
+
+
+def nodes_behind(roots: Iterable[AutogradNode | None]) -> list[AutogradNode]:
+    pending, seen = list(roots), dict[AutogradNode, None]()
     while pending:
         if (node := pending.pop()) is not None and node not in seen:
             seen[node] = None
@@ -42,10 +48,9 @@ def noting_causes(session: Session, nodes: Sequence[AutogradNode], cotangents: I
     causes = _Causes(session, cotangents)
     with contextlib.ExitStack() as stack:
         for node in nodes:
-            function = autograd.function_of(node)
-            if function is None:
+            if autograd.function_of(node) is None:
                 stack.callback(node.register_hook(partial(causes.after, False)).remove)
-            elif not function.__module__.startswith("hopcompat."):
+            elif is_user_s(node):
                 stack.callback(node.register_prehook(causes.before_custom).remove)
                 stack.callback(node.register_hook(partial(causes.after, True)).remove)
         _differentiating.add(session)

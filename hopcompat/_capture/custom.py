@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from hopcompat import _compat
+from hopcompat._capture.backward_state import Writes
 from hopcompat._capture.session import Session
 from hopcompat._capture.variables import Role, Variable
 from hopcompat._compat.transforms import raises_in_backward
@@ -104,7 +105,14 @@ class _Call:
     def backward(self, ctx: Any) -> Method | Exception:
         if self.session.marks.is_disturbed:
             return self.refusal("is in a body whose backward writes to what forward made. Write to a `.clone()`")
-        return self._trace(ctx.apply, self.results, self.arguments)
+        writes = Writes(self.session)
+        method = self._trace(ctx.apply, self.results, self.arguments)
+        for variable in writes.take():
+            return self.refusal(
+                f"writes to `{variable.name}` in its backward. A lowered body does that in a plain `backward()`, and "
+                "not with `create_graph` or under a transform. Use plain eager mode for those"
+            )
+        return method
 
     def jvp(self, ctx: Any, saved: tuple[Tensor, ...] | None) -> Method | Exception:
         ctx.saved_for_forward = saved or ()

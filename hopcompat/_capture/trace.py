@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -16,7 +16,17 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from hopcompat import _compat
 from hopcompat._call import Call, Function, Tree
-from hopcompat._capture import aliasing, backward, collectives, custom, marking, parting, result_layouts, xla
+from hopcompat._capture import (
+    aliasing,
+    backward,
+    backward_state,
+    collectives,
+    custom,
+    marking,
+    parting,
+    result_layouts,
+    xla,
+)
 from hopcompat._capture.calls import Calls
 from hopcompat._capture.dispatch import Operators
 from hopcompat._capture.earlier import EarlierGraphs
@@ -45,6 +55,7 @@ class Captured:
     carries: list[Variable]
     others: list[Variable] = field(default_factory=list)  # every other variable that some trace touches
     differentiable: bool = False
+    backward_state: list[Variable] = field(default_factory=list)  # what the functions' backward writes
 
 
 def capture(call: Call, scope: Scope, after_each: Callable[[], object]) -> Captured:
@@ -125,10 +136,12 @@ def _capture(call: Call, scope: Scope, after_each: Callable[[], object], session
         _refuse_negative_views((v.name, tensor) for v in variables if v in read for tensor in _tensors(v))
     if differentiable and scope.draft is not None:
         scope.draft.has_gaps, differentiable = True, False
-    for run in runs if differentiable else ():
-        run.differentiate()
+    state = list(dict.fromkeys(v for run in runs if differentiable for v in run.differentiate(call.functions)))
+    backward_state.check(state)
+    for run in runs if state else ():
+        run.carry_backward(state)
     variables = list(dict.fromkeys([*variables, *(v for trace in traces for v in trace.inputs)]))
-    return Captured(traces, carries, variables[len(carries) :], differentiable)
+    return Captured(traces, carries, variables[len(carries) :], differentiable, state)
 
 
 def _stopping(function: Function, session: Session) -> Function:
@@ -323,34 +336,54 @@ class _Run:
     def effects(self) -> list[Any]:
         return self.session.history.effects(self._final)
 
-    def differentiate(self) -> None:
-        session, trace = self.session, self.trace
-        outputs = [output for output in self._values if output in trace.differentiable]
-        leaves = {variable: held.leaf for variable, held in session.stand_ins.items() if variable.requires_grad}
-        if not outputs or not leaves:
-            return
-        values = [self._values[output] for output in outputs]
-        session.path = Path(id(sys._getframe()), can_be_root=False)
-        with session.active(), redirected(), _compat.disable_autocast():
-            nodes = backward.nodes_behind(values)
-            self._refuse_leaks(nodes)
+    def differentiate(self, functions: Sequence[Function]) -> list[Variable]:
+        """Returns the user's tensors that backward writes."""
+        session, state = self.session, []
+        self._roots = {output: value for output, value in self._values.items() if output in self.trace.differentiable}
+        self._leaves = {variable: held.leaf for variable, held in session.stand_ins.items() if variable.requires_grad}
+        with _compat.disable_torch_function():  # A body around this one must not see these tensors.
+            self._nodes = backward.nodes_behind(value.grad_fn for value in self._roots.values())
+        if not self._roots or not self._leaves:
+            return []
+        with backward_state.refusing_python_effects(functions, self._nodes), self._in_backward():
+            self._refuse_leaks(self._nodes)
             if not switches.transformed:  # A transform takes every derivative from the marks.
+                writes = backward_state.Writes(session)
                 with session.marks.paused():
-                    self._backward(dict(zip(outputs, values)), leaves, nodes)
+                    self._backward(self._roots, self._leaves, self._nodes)
+                state = writes.take()
             custom.trace_backwards(session)
-        trace.inputs.update({variable: held.node for variable, held in session.stand_ins.items()})
+        return state
+
+    def carry_backward(self, state: list[Variable]) -> None:
+        """Traces backward again, now that it is known to write `state`."""
+        with self._in_backward(), self.session.marks.paused():
+            self.trace.cotangents, self.trace.gradients = {}, {}
+            with backward_state.carrying(self.session, self.trace, state, self._nodes):
+                if self._roots and self._leaves:
+                    self._backward(self._roots, self._leaves, self._nodes)
+
+    @contextlib.contextmanager
+    def _in_backward(self) -> Iterator[None]:
+        session = self.session
+        session.path = Path(id(sys._getframe(2)), can_be_root=False)
+        with session.active(), redirected(), _compat.disable_autocast():
+            yield
+        self.trace.inputs.update({variable: held.node for variable, held in session.stand_ins.items()})
 
     def _backward(self, values: dict[Output, Tensor], leaves: dict[Variable, Tensor], nodes: list[Node]) -> None:
         session, trace = self.session, self.trace
         seeds = [Variable(Role.CARRY, "cotangent", Spec.of(value)) for value in values.values()]
         cotangents = [session.stand_in(seed) for seed in seeds]
-        trace.cotangents = {output: session.stand_ins.pop(seed).node for output, seed in zip(values, seeds)}
+        trace.cotangents |= {output: session.stand_ins.pop(seed).node for output, seed in zip(values, seeds)}
         try:
             with backward.noting_causes(session, nodes, trace.cotangents.values()):
                 found = torch.autograd.grad(
                     [*values.values()], [*leaves.values()], cotangents, retain_graph=True, allow_unused=True
                 )
         except (RuntimeError, ValueError) as error:
+            if getattr(error, "first_trip", None) is FirstTrip.TRACED:
+                raise
             trace.failure = error.with_traceback(None)
             return
         trace.gradients = {v: session.node(g) for v, g in zip(leaves, found) if g is not None}

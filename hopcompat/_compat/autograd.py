@@ -6,22 +6,23 @@ import sys
 from collections import OrderedDict
 from collections.abc import Callable
 from types import FrameType
-from typing import NamedTuple, cast
+from typing import Any, ParamSpec, TypeVar, cast
 
 import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge, Node
 
-Hook = Callable[[Tensor], Tensor | None]
+from hopcompat._compat.frames import never_a_frame, without_dynamo
+
+P = ParamSpec("P")
+T = TypeVar("T")
+Hook = Callable[[Tensor | None], Tensor | None]
 Hooks = dict[int, Hook]
 Edge = tuple[Node, int]  # a node, and which of its forward's results
 
+_ENGINE = "_engine_run_backward"
+
 current_backward = torch._C._current_graph_task_id
-
-
-def reaches_all_leaves() -> bool:
-    """False in `autograd.grad`, and in a `backward` with `inputs`."""
-    return torch.autograd._is_checkpoint_valid()
 
 
 def after_backward(callback: Callable[[], None]) -> None:
@@ -29,7 +30,7 @@ def after_backward(callback: Callable[[], None]) -> None:
 
 
 def hooks_of(tensor: Tensor) -> Hooks | None:
-    return tensor._backward_hooks
+    return tensor._backward_hooks  # type: ignore[return-value]
 
 
 def new_hooks(tensor: Tensor) -> Hooks:
@@ -38,6 +39,37 @@ def new_hooks(tensor: Tensor) -> Hooks:
     tensor._backward_hooks = hooks  # type: ignore[assignment]
     tensor.grad_fn._register_hook_dict(tensor)  # type: ignore[union-attr]
     return hooks
+
+
+class OwnHook:
+    """A hook on a tensor that only wants to know when backward comes. Saving the tensor does not warn of it."""
+
+    __torch_unserializable__ = True
+
+    def __call__(self, _: Tensor | None) -> None:
+        without_dynamo(self.run)
+
+    def run(self) -> None:
+        raise NotImplementedError
+
+
+never_a_frame(OwnHook.__call__)
+
+
+def outside_dynamo(hook: Callable[P, T]) -> Callable[P, T]:
+    """Dynamo would compile a hook if `backward` is called from a compiled function."""
+
+    def plain(*args: P.args, **kwargs: P.kwargs) -> T:
+        return without_dynamo(hook, *args, **kwargs)
+
+    return plain
+
+
+never_a_frame(outside_dynamo(print))
+
+
+def shape_of_result(node: Node | None, position: int) -> list[int]:
+    return node._input_metadata[position].shape  # type: ignore[union-attr]
 
 
 def notes_on(node: Node) -> dict[object, object]:
@@ -50,32 +82,47 @@ def is_custom(node: Node) -> bool:
     return isinstance(node, torch.autograd.function.BackwardCFunction)
 
 
+def skip_once(node: Node) -> None:
+    """The next time that the engine calls this custom node, it gives None for all inputs without running."""
+    own, nothing = vars(node), (None,) * len(node.needs_input_grad)  # type: ignore[attr-defined]
+
+    def skip(*_: object) -> tuple[None, ...]:
+        del own["apply"], own["apply_boxed"]
+        return nothing
+
+    own.update(apply=skip, apply_boxed=skip)
+
+
 def function_of(node: Node) -> type | None:
     return getattr(node, "_forward_cls", None)
 
 
-class Request(NamedTuple):
-    roots: list[Edge]
-    wanted: list[Edge]  # where gradients are asked for, apart from leaves
+def roots() -> list[Edge]:
+    """Where the running backward started."""
+    return [edge for given in _engine_calls() for edge in _edges(given["t_outputs"])]
 
 
-def requests() -> Request:
-    """What the running calls of `backward` and `autograd.grad` were given.
-
-    The engine does not tell. A device's backward has a thread of its own, so the callers are looked for in all threads.
-    """
-    found = Request([], [])
-    for top in sys._current_frames().values():
-        frame: FrameType | None = top
-        while frame is not None:
-            if frame.f_code.co_name == "_engine_run_backward":
-                given = frame.f_locals
-                found.roots.extend(_edges(given["t_outputs"]))
-                found.wanted.extend(_edges(given["args"][3] if len(given["args"]) > 3 else given["kwargs"]["inputs"]))
-            frame = frame.f_back
+def wanted() -> list[Edge]:
+    """Where it was asked for gradients, apart from leaves: the `inputs` of `autograd.grad` or `backward`."""
+    found: list[Edge] = []
+    for given in _engine_calls():
+        if inputs := given["args"][3] if len(given["args"]) > 3 else given["kwargs"].get("inputs"):
+            found += _edges(inputs)
     return found
 
 
-def _edges(values: tuple[Tensor | GradientEdge, ...] | None) -> list[Edge]:
-    pairs = [(v.grad_fn if isinstance(v, Tensor) else v.node, v.output_nr) for v in values or ()]
+def _engine_calls() -> list[dict[str, Any]]:
+    """The engine does not tell what it was given, so that is read from the frame that called it.
+
+    A device's backward has a thread of its own. Its caller is then among the threads that wait in that frame.
+    """
+    frame: FrameType | None = sys._getframe(2)
+    while frame is not None and frame.f_code.co_name != _ENGINE:
+        frame = frame.f_back
+    frames = sys._current_frames().values() if frame is None else [frame]
+    return [frame.f_locals for frame in frames if frame.f_code.co_name == _ENGINE]
+
+
+def _edges(values: tuple[Tensor | GradientEdge, ...]) -> list[Edge]:
+    pairs = [(v.grad_fn if isinstance(v, Tensor) else v.node, v.output_nr) for v in values]
     return [(node, number) for node, number in pairs if node is not None]

@@ -28,6 +28,16 @@ def caused_by(value: Tensor, *cotangents: Tensor) -> Tensor:
     return _noted(caused_by, value, *cotangents)
 
 
+def written(new: Tensor, old: Tensor, *cotangents: Tensor) -> Tensor:
+    """State is `new` if one of `cotangents` is present, since only then does the backward that writes it run."""
+    return _noted(written, new, old, *cotangents)
+
+
+def only_if(cotangent: Tensor, flag: Tensor) -> Tensor:
+    """This cotangent is absent where the boolean `flag` is false, and is zeros then."""
+    return _noted(only_if, cotangent, flag)
+
+
 def of_item(cotangent: Tensor) -> Tensor:
     """This is the cotangent of a list's item, so it may be an `ABSENT_ROW`."""
     return _noted(of_item, cotangent)
@@ -43,7 +53,7 @@ def has_cotangent(row: Tensor) -> Tensor:
     return ((row != 0) | (row.reciprocal() > 0)).any()
 
 
-NOTES = (absent, caused_by, of_item, with_absent_rows)
+NOTES = (absent, caused_by, written, only_if, of_item, with_absent_rows)
 
 
 def _noted(note: Callable[..., Tensor], value: Tensor, *others: Tensor) -> Tensor:

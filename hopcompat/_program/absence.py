@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import NamedTuple
@@ -11,7 +12,8 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import Node
 
-from hopcompat._compat import autograd
+from hopcompat import _compat
+from hopcompat._compat import autograd, transforms
 
 Optionals = Sequence[Tensor | None]
 Table = Callable[[], autograd.Hooks | None]  # a weak reference to a tensor's hooks
@@ -30,6 +32,8 @@ def delivered(
 ) -> list[Tensor | None]:
     """What `node` returns. `hooks` are those of its operands. It waits for the device once at most."""
     values = [value if is_needed else None for value, is_needed in zip(gradients.values, needed)]
+    if not _compat.runs_for_real() or _compat.in_func_transform():
+        return values  # A graph has no None that depends on the data, and `torch.func` gives zeros for None.
     places = [(position, place) for position, place in gradients.places.items() if needed[position]]
     if places and gradients.flags is not None and _can_be_read(gradients.flags):
         if gradients.flags.device.type == "xla":  # Reading one tensor would compute all that leads to it twice.
@@ -53,7 +57,8 @@ def is_torch_s(hook: autograd.Hook) -> bool:
 
 
 def _can_be_read(flags: Tensor) -> bool:
-    return not flags.is_meta and not (flags.is_cuda and torch.cuda.is_current_stream_capturing())
+    is_captured = flags.is_cuda and torch.cuda.is_current_stream_capturing()
+    return not (is_captured or flags.is_meta or transforms.is_legacy_batched(flags) or _compat.is_func_wrapper(flags))
 
 
 def _drop_layers(stack: Node, present: Sequence[bool]) -> None:
@@ -63,7 +68,7 @@ def _drop_layers(stack: Node, present: Sequence[bool]) -> None:
         handle.remove()
         return tuple(row if is_present else None for row, is_present in zip(rows, present, strict=True))
 
-    handle = stack.register_hook(drop)
+    handle = stack.register_hook(autograd.outside_dynamo(drop))
     _pass_over([layer for (layer, _), is_present in zip(stack.next_functions, present) if not is_present], [])
 
 
@@ -79,22 +84,26 @@ def _pass_over(starts: Iterable[Node | None], tables: list[autograd.Hooks]) -> N
         seen.add(node)
         pending.extend([following for following, _ in node.next_functions])
         if autograd.is_custom(node):
-            if _passes_none_on not in autograd.notes_on(node):
-                autograd.notes_on(node)[_passes_none_on] = node.register_hook(_passes_none_on)
+            if _skip_if_unreached not in (notes := autograd.notes_on(node)):
+                hook = autograd.outside_dynamo(partial(_skip_if_unreached, weakref.ref(node)))
+                notes[_skip_if_unreached] = node.register_prehook(hook)
         elif isinstance(leaf := getattr(node, "variable", None), Tensor) and (table := autograd.hooks_of(leaf)):
             tables.append(table)
     for table in tables:
-        spare_from_none(table)
+        _spare_from_none(table)
 
 
-def _passes_none_on(gradients: Optionals, cotangents: Optionals) -> Optionals | None:
-    return (None,) * len(gradients) if all([cotangent is None for cotangent in cotangents]) else None
+def _skip_if_unreached(node: Callable[[], Node | None], cotangents: Optionals) -> None:
+    if (found := node()) is not None and all([cotangent is None for cotangent in cotangents]):
+        autograd.skip_once(found)
 
 
-def spare_from_none(table: autograd.Hooks) -> None:
+def _spare_from_none(table: autograd.Hooks) -> None:
     """Until the running backward ends, these hooks are called only if there is a gradient."""
     plain = {
-        key: hook for key, hook in table.items() if not is_torch_s(hook) and getattr(hook, "func", 0) is not _if_any
+        key: hook
+        for key, hook in table.items()
+        if not is_torch_s(hook) and not isinstance(hook, autograd.OwnHook) and getattr(hook, "func", 0) is not _if_any
     }
 
     def restore() -> None:

@@ -21,7 +21,7 @@ from hopcompat._errors import GradientError, fail, user_line
 from hopcompat._ir import tracer
 from hopcompat._ir.evaluate import evaluate
 from hopcompat._ir.records import Branch, Count, Spec
-from hopcompat._program import absence, lists, transform_levels
+from hopcompat._program import absence, lists, observed, transform_levels
 from hopcompat._program.absence import Gradients
 from hopcompat._program.program import Input, Part
 from hopcompat._program.transformed import Operation, calling
@@ -101,8 +101,16 @@ class Traced:
         return Operation(lambda: calling(self.part.marked(), specs))
 
 
-def run_with_gradients(part: Part, runner: Runner, operands: Sequence[Tensor], length: Count) -> list[Tensor]:
-    return list(Lowered.apply(_Run(part, runner, length, user_line()), *operands))
+def run_with_gradients(
+    part: Part, runner: Runner, operands: Sequence[Tensor], length: Count, tensors: Sequence[Tensor]
+) -> list[Tensor]:
+    """`tensors` are those of the call, among which is any state that backward writes."""
+    state = {given: [tensors[position] for position in given.sources] for given in part.backward_state}
+    run = _Run(part, runner, length, user_line(), state)
+    results = list(Lowered.apply(run, *operands))
+    if _compat.runs_for_real():
+        observed.watch(part, results, run.line)
+    return results
 
 
 def may_be_written(tensor: Tensor, role: Role | None) -> bool:
@@ -117,6 +125,7 @@ class _Run:
     runner: Runner
     length: Count
     line: str
+    state: dict[Input, list[Tensor]]  # what backward writes: one tensor, or one for each layer
 
 
 class Lowered(torch.autograd.Function):
@@ -151,12 +160,14 @@ _compat.never_a_frame(Lowered.backward)
 
 def _backward(ctx: Any, cotangents: Sequence[Tensor | None]) -> Optionals:
     run: _Run = ctx.run
+    if (watch := getattr(ctx, "watch", None)) is not None:
+        cotangents = watch.cotangents(cotangents)
     given = [cotangent if flag else None for cotangent, flag in zip(cotangents, run.part.differentiable)]
     if all([cotangent is None for cotangent in given]):
         return [None] * ctx.count
     if run.part.failure is not None:
         raise copy.copy(run.part.failure)  # The traceback would keep this call's tensors in the program.
-    saved, others = ctx.saved_tensors, ctx.others
+    saved, others, needed = ctx.saved_tensors, ctx.others, ctx.needs_input_grad[1:]
     if not transforms.keeps_graph():
         ctx.others = {}
     is_batched = any([transforms.is_legacy_batched(cotangent) for cotangent in given if cotangent is not None])
@@ -164,20 +175,25 @@ def _backward(ctx: Any, cotangents: Sequence[Tensor | None]) -> Optionals:
     is_traced_anew = tracer.current() is not None and not isinstance(run.runner, Traced)
     if torch.is_grad_enabled() or _compat.is_transformed() or is_batched or is_traced_anew:
         operands = [_unchanged(run, *others[i]) if i in others else saved[i] for i in range(ctx.count)]
-        return transform_levels.gradients(run.runner.operation(operands), ctx.needs_input_grad[1:], operands, given)
+        gradients = transform_levels.gradients(run.runner.operation(operands), needed, operands, given)
+        return absence.delivered(ctx, gradients, needed, ctx.hooks)
     assert run.part.plan is not None
     read = run.part.plan.operands_read
     operands = [saved[i].detach() if i in read else None for i in range(ctx.count)]
     given = [cotangent if cotangent is None else _resolved(cotangent.detach()) for cotangent in given]
+    for target, state in run.state.items():
+        given[run.part.outputs.index(target)] = torch.stack(state) if target.role is Role.LAYER else state[0].clone()
     checks_items = run.part.has_items and lists.has_absent_rows()
     arguments = Given(operands, [tensor.detach() for tensor in saved[ctx.count :]], given, checks_items)
-    gradients, needed = run.runner.backward(arguments, run.length), ctx.needs_input_grad[1:]
-    if _compat.runs_for_real():
-        return absence.delivered(ctx, gradients, needed, ctx.hooks)
+    gradients = run.runner.backward(arguments, run.length)
+    for target, state in run.state.items():
+        if (new := gradients.values[ctx.count - len(run.part.inputs) + run.part.inputs.index(target)]) is not None:
+            for tensor, value in zip(state, new.unbind() if target.role is Role.LAYER else [new]):
+                tensor.copy_(value)
     if (session := current_session()) is not None:
         for gradient in [gradient for gradient in gradients.values if gradient is not None]:
             session.marks.stop(gradient)
-    return [gradient if is_needed else None for gradient, is_needed in zip(gradients.values, needed)]
+    return absence.delivered(ctx, gradients, needed, ctx.hooks)
 
 
 def _resolved(cotangent: Tensor) -> Tensor:

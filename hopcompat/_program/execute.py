@@ -38,8 +38,10 @@ def results_of(program: Program, arguments: Arguments, runners: Sequence[Runner]
     for part, runner in zip(program.parts, runners or [Traced(part) for part in program.parts]):
         operands, record = bind(program, part, arguments.tensors, new), part.record
         length = operands[record.carries].shape[0] if isinstance(record, Loop) and record.xs else 0
-        results = run(part, runner, operands, length)
+        results = run(part, runner, operands, length, arguments.tensors)
         new.update({target: result for target, result in zip(part.outputs, results) if target is not None})
+        for target in [target for target in part.backward_state if not target.is_written]:
+            del new[target]
         returned = [result for target, result in zip(part.outputs, results) if target is None]
     return new, returned
 
@@ -104,20 +106,22 @@ def _operand(given: Input, tensors: list[Tensor], used: bool, part: Part) -> Ten
     return tensor.clone() if is_copied else tensor
 
 
-def run(part: Part, runner: Runner, operands: list[Tensor], length: int) -> list[Tensor]:
+def run(part: Part, runner: Runner, operands: list[Tensor], length: int, tensors: list[Tensor]) -> list[Tensor]:
     if part.is_transformed:
         return part.laid_out(transform_levels.apply(runner.operation(operands), operands))
     if (session := current_session()) is None:
-        return _untransformed(part, runner, operands, length)
+        return _untransformed(part, runner, operands, length, tensors)
     operation = runner.operation(operands)
     return session.marks.nested(
-        lambda: operation.graph, operands, lambda: _untransformed(part, runner, operands, length)
+        lambda: operation.graph, operands, lambda: _untransformed(part, runner, operands, length, tensors)
     )
 
 
-def _untransformed(part: Part, runner: Runner, operands: list[Tensor], length: int) -> list[Tensor]:
+def _untransformed(
+    part: Part, runner: Runner, operands: list[Tensor], length: int, tensors: list[Tensor]
+) -> list[Tensor]:
     if part.plan is not None:
-        return run_with_gradients(part, runner, operands, length)
+        return run_with_gradients(part, runner, operands, length, tensors)
     if _compat.is_exporting():
         # The program of a frozen model may yet be given an input that requires grad. That must not reach its state.
         is_frozen = not any([operand.requires_grad for operand in operands])

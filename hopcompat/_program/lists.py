@@ -7,7 +7,7 @@ but only if some list in the same backward has left rows out. Hooks do both, so 
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -18,6 +18,7 @@ from hopcompat._capture.session import current_session
 from hopcompat._compat import autograd, transforms
 from hopcompat._ir import cotangents
 from hopcompat._ir.records import Spec
+from hopcompat._program import observed
 
 Optionals = tuple[Tensor | None, ...]
 
@@ -43,7 +44,7 @@ def as_row(item: Tensor) -> Tensor:
         return (None,) if has_absent_rows() and not cotangents.has_cotangent(gradient) else None
 
     if _is_tracked(result := item[None]):
-        result.grad_fn.register_hook(hook)  # type: ignore[union-attr]
+        result.grad_fn.register_hook(autograd.outside_dynamo(hook))  # type: ignore[union-attr]
     return result
 
 
@@ -53,7 +54,8 @@ def item(rows: Tensor, position: int | Tensor) -> Tensor:
         return rows[position].clone()
     like = Spec.of(rows)
     # Adding zero turns a cotangent's own negative zeros into positive ones.
-    return _hooked(rows[position], lambda g: _left_out(_blank(like).select_scatter(g + 0.0, 0, position))).clone()
+    view = _hooked(rows[position], lambda g: _left_out(_blank(like).select_scatter(g + 0.0, 0, position)))
+    return _copies(rows, [view])[0]
 
 
 def part(rows: Tensor, index: slice) -> Tensor:
@@ -87,8 +89,15 @@ def items(rows: Tensor) -> list[Tensor]:
         return (_left_out(torch.stack([blank if cotangent is None else cotangent + 0.0 for cotangent in given])),)
 
     if views and _is_tracked(views[0]):
-        views[0].grad_fn.register_hook(stack)  # type: ignore[union-attr]
-    return [view.clone() for view in views]
+        views[0].grad_fn.register_hook(autograd.outside_dynamo(stack))  # type: ignore[union-attr]
+    return _copies(rows, views)
+
+
+def _copies(rows: Tensor, views: Sequence[Tensor]) -> list[Tensor]:
+    copies = [view.clone() for view in views]
+    if copies and _is_tracked(copies[0]) and _compat.runs_for_real() and (taker := views[0].grad_fn) is not None:
+        observed.watch_items(rows, taker, copies)
+    return copies
 
 
 def _hooked(result: Tensor, gradient_of: Callable[[Tensor], Tensor | None]) -> Tensor:
@@ -100,7 +109,7 @@ def _hooked(result: Tensor, gradient_of: Callable[[Tensor], Tensor | None]) -> T
         return None if (gradient := gradient_of(given[0])) is None else (gradient,)
 
     if _is_tracked(result):
-        result.grad_fn.register_hook(hook)  # type: ignore[union-attr]
+        result.grad_fn.register_hook(autograd.outside_dynamo(hook))  # type: ignore[union-attr]
     return result
 
 

@@ -49,6 +49,9 @@ class Part:
     differentiable: tuple[bool, ...]
     plan: Plan | None  # None if no gradient flows
     has_items: bool  # whether its backward can tell a list's items that have no cotangent
+    backward_state: tuple[
+        Input, ...
+    ]  # what backward writes. It is among the outputs, and has the place of a cotangent.
     failure: Exception | None  # what the body's own backward raised. As in a Python loop, only backward raises it.
     marked: Callable[[], Record]  # the record with marks, from which every other derivative comes
     is_transformed: bool  # whether it was staged under a transform or a forward-mode level. If so it has no plan.

@@ -195,6 +195,7 @@ class _Cutter:
             differentiable=flags,
             plan=plan,
             has_items=has_items,
+            backward_state=tuple(map(self._input, self._captured.backward_state)),
             failure=next((trace.failure for trace in traces if trace.failure is not None), None),
             marked=marked_record(record, [trace.marked(inputs, outputs) for trace in traces]),
             is_transformed=_context.switches.transformed,

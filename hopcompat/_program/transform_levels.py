@@ -20,6 +20,8 @@ from hopcompat._compat import transforms
 from hopcompat._compat.transforms import Level
 from hopcompat._errors import TraceError, fail
 from hopcompat._ir.records import Spec, is_inexact
+from hopcompat._program import absence
+from hopcompat._program.absence import Gradients
 from hopcompat._program.transformed import Operation, Partial
 from hopcompat._transforms.dependence import Flags
 
@@ -49,9 +51,9 @@ def apply(operation: Operation, operands: Sequence[Tensor], is_below: bool = Fal
     return _differentiably(operation, operands, level, is_plain=level is None and not is_below)
 
 
-def gradients(operation: Operation, wanted: Flags, operands: Sequence[Tensor], cotangents: Optionals) -> Optionals:
+def gradients(operation: Operation, wanted: Flags, operands: Sequence[Tensor], cotangents: Optionals) -> Gradients:
     """Backward, where forward saved nothing for it."""
-    return _spread(operation.backward(operands, wanted, _given(cotangents)), operands, cotangents)
+    return _pulled(operation.backward(operands, wanted, _given(cotangents)), operands, cotangents)
 
 
 def _given(tensors: Sequence[Tensor | None]) -> Flags:
@@ -61,6 +63,11 @@ def _given(tensors: Sequence[Tensor | None]) -> Flags:
 def _spread(partial: Partial, operands: Sequence[Tensor], seeds: Optionals) -> Optionals:
     given = [*operands, *[seed for seed in seeds if seed is not None]]
     return partial.spread(apply(partial.operation, given) if any(partial.present) else [])
+
+
+def _pulled(partial: Partial, operands: Sequence[Tensor], cotangents: Optionals) -> Gradients:
+    results = _spread(partial, operands, cotangents)
+    return Gradients(results[:-1], results[-1], partial.places) if partial.places else Gradients(results)
 
 
 def _with_lanes(operation: Operation, operands: Sequence[Tensor], level: Level) -> list[Tensor]:
@@ -172,16 +179,20 @@ class _Tracked(transforms.OneLevelFunction):
 
     @staticmethod
     def backward(ctx: Any, *cotangents: Tensor | None) -> tuple[Tensor | None, ...]:
-        return None, *_compat.without_dynamo(_backward, ctx.call, ctx.saved_tensors, list(cotangents))
+        return None, *_compat.without_dynamo(_delivered, ctx, list(cotangents))
 
 
 _compat.never_a_frame(_Tracked.backward)
 
 
-def _backward(call: _Call, saved: Sequence[Tensor], cotangents: Optionals) -> Optionals:
+def _delivered(ctx: Any, cotangents: Optionals) -> Optionals:
+    return absence.delivered(ctx, _backward(ctx.call, ctx.saved_tensors, cotangents), ctx.needs_input_grad[1:], {})
+
+
+def _backward(call: _Call, saved: Sequence[Tensor], cotangents: Optionals) -> Gradients:
     operation, wanted, operands = call.operation, call.wanted, saved[: len(call.wanted)]
     if not call.saves:
         return gradients(operation, wanted, operands, cotangents)
     if any(_given(cotangents[call.count :])):  # Backward was differentiated, and had read what forward saved.
         return gradients(operation.saving(operands, wanted), wanted, operands, cotangents)
-    return _spread(operation.resumed(operands, wanted, _given(cotangents[: call.count])), saved, cotangents)
+    return _pulled(operation.resumed(operands, wanted, _given(cotangents[: call.count])), saved, cotangents)

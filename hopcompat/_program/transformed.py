@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple, TypeVar
@@ -64,6 +64,7 @@ class Partial(NamedTuple):
 
     operation: Operation
     present: Flags
+    places: Mapping[int, int | slice] = {}  # If there are any, the last result has the gradients' flags at these.
 
     def spread(self, results: Sequence[Tensor]) -> list[Tensor | None]:
         rest = iter(results)
@@ -131,7 +132,7 @@ class Operation:
         """From the operands, what was saved, and the cotangents of the `seeded` results, to the gradients."""
 
         def make(other: Operation) -> Partial:
-            return other._partial(other._halved(wanted).backward(seeded))
+            return other._partial(*other._halved(wanted).backward(seeded))
 
         return self._once(("resumed", wanted, seeded), operands, make)
 
@@ -139,7 +140,7 @@ class Operation:
         """The same where nothing was saved."""
 
         def make(other: Operation) -> Partial:
-            return other._partial(whole_backward(other.graph, wanted, seeded, other._keeps_products))
+            return other._partial(*whole_backward(other.graph, wanted, seeded, other._keeps_products))
 
         return self._once(("backward", wanted, seeded), operands, make)
 
@@ -219,9 +220,9 @@ class Operation:
     def _like(self, graph: Graph) -> Operation:
         return Operation(lambda: graph, self.compiler, self.length, saves=False)
 
-    def _partial(self, graph: Graph) -> Partial:
+    def _partial(self, graph: Graph, places: Mapping[int, int | slice] | None = None) -> Partial:
         present = tuple(node is not None for node in outputs(graph))
-        return Partial(self._like(select(graph, range(len(inputs(graph))), positions(present))), present)
+        return Partial(self._like(select(graph, range(len(inputs(graph))), positions(present))), present, places or {})
 
     # Running
 

@@ -17,6 +17,7 @@ from hopcompat._capture.numbers import Number
 from hopcompat._capture.session import current_session
 from hopcompat._errors import TraceError
 from hopcompat._ir import layouts
+from hopcompat._program import lists
 from hopcompat._roll.packing import BARE_TENSOR, Differs, Opaque, Packed, Unrollable, pack, unpack
 from hopcompat._roll.sites import Growing
 
@@ -45,7 +46,7 @@ class Run:
         if self.mask is not None:
             mask = self.mask if _compat.is_tracing() or self.mask.device.type != "xla" else self.mask.cpu()
             positions = mask.nonzero()[:, 0]
-            self.padded, self.mask = self.padded.map(lambda rows: rows.index_select(0, positions.to(rows.device))), None
+            self.padded, self.mask = self.padded.map(lambda rows: lists.selected(rows, positions)), None
         if any(self.idle):
             start, length = self.idle[0], self.length
             self.padded, self.idle = self.padded.map(lambda rows: rows.narrow(0, start, length)), (0, 0)
@@ -90,18 +91,18 @@ class Run:
             wanted = position if position >= 0 else counts[-1] + position
             ensure((wanted >= 0) & (wanted < counts[-1]), "list index out of range", IndexError)
             at = (counts <= wanted).sum().clamp(max=len(counts) - 1)
-            return unpack(self.padded.map(lambda tensor: tensor[at].clone()), "an item")
+            return unpack(self.padded.map(lambda tensor: lists.item(lists.selected(tensor, at[None]), 0)), "an item")
         rows = self.rows
         if type(position) is int and (held := self.lent.get(self._from_the_end(position))):
             return unpack(held[0], "an item")
-        item = rows.map(lambda tensor: tensor[position].clone())
+        item = rows.map(lambda tensor: lists.item(tensor, position))
         if type(position) is int:
             self.lend(position, item)
         return unpack(item, "an item")
 
     def items(self) -> list[Any]:
-        rows = zip(*[tensor.unbind() for tensor in self.rows.tensors])
-        items = [unpack(Packed([tensor.clone() for tensor in row], self.padded.form), "an item") for row in rows]
+        rows = zip(*[lists.items(tensor) for tensor in self.rows.tensors])
+        items = [unpack(Packed(list(row), self.padded.form), "an item") for row in rows]
         for position, (item, _) in self.lent.items():
             items[position] = unpack(item, "an item")
         return items
@@ -116,7 +117,7 @@ class Run:
 def as_run(part: object, name: str, device: torch.device) -> Run:
     if type(part) is Run:
         return Run(part.rows) if part.lent or any(part.idle) else part
-    run = Run(pack(part, f"{name}[-1]", device).map(lambda tensor: tensor[None]))
+    run = Run(pack(part, f"{name}[-1]", device).map(lists.as_row))
     if not run.padded.tensors:
         raise Opaque(f"An item of `{name}` holds no tensor or number. Add such items outside the loop.")
     return run
@@ -228,7 +229,7 @@ class Items:
             return self.plain()[index]
         if type(index) is not slice:
             return run.item(index)
-        part = Items([Run(run.rows.map(lambda rows: rows[index]))])
+        part = Items([Run(run.rows.map(lambda rows: lists.part(rows, index)))])
         part.has_slices = True
         return part
 

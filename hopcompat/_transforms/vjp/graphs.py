@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.fx import Graph, Node
 
 from hopcompat._errors import GradientError, fail
-from hopcompat._ir.cotangents import caused_by
+from hopcompat._ir.cotangents import caused_by, only_if
 from hopcompat._ir.evaluate import evaluate
 from hopcompat._ir.marks import Follows, Refused, Rule
 from hopcompat._ir.passes import select
@@ -67,7 +67,8 @@ class Vjp(Walk[Tracked]):
             roots = [r for r, cotangent in zip(results, cotangents) if r is not None and cotangent is not None]
             with self._functional.of([cotangent for cotangent in cotangents if cotangent is not None]) as seeds:
                 # With `create_graph`, torch's formulas keep to operators that have a derivative themselves.
-                return plain(torch.autograd.grad(roots, leaves, seeds, create_graph=True, allow_unused=True))
+                found = plain(torch.autograd.grad(roots, leaves, seeds, create_graph=True, allow_unused=True))
+            return [only_if(gradient, tensors[0]) for gradient in found] if node.meta.get("is_mask") else found
 
         self._tape.append(([arguments[i] for i in active], made, pullback))
         return made

@@ -16,10 +16,10 @@ from hopcompat._ir.tracer import trace_pure
 from hopcompat._transforms.build import Tensors
 from hopcompat._transforms.dependence import Flags, positions
 from hopcompat._transforms.vjp.graphs import Optionals, Tracked, Vjp
-from hopcompat._transforms.vjp.masking import masked
+from hopcompat._transforms.vjp.masking import Masked, masked
 
 
-def whole_backward(graph: Graph, wanted: Flags, seeded: Flags, keeps_products: bool) -> Graph:
+def whole_backward(graph: Graph, wanted: Flags, seeded: Flags, keeps_products: bool) -> Masked:
     """From the inputs, and a cotangent for each `seeded` output, to the gradients. It runs forward again."""
     return _backward(graph, wanted, seeded, [], lambda _: Vjp(keeps_products))
 
@@ -38,7 +38,7 @@ class Halves:
 
         (self.forward,), _ = trace_pure([forward], [*map(spec, inputs(graph))])
 
-    def backward(self, seeded: Flags) -> Graph:
+    def backward(self, seeded: Flags) -> Masked:
         """From the inputs, what was saved, and a cotangent for each `seeded` output, to the gradients."""
         saved = [*map(spec, outputs(self.forward)[len(seeded) :])]
 
@@ -48,7 +48,7 @@ class Halves:
         return _backward(self._graph, self._wanted, seeded, saved, resumed)
 
 
-def _backward(graph: Graph, wanted: Flags, seeded: Flags, saved: list[Spec], make: Callable[[Tensors], Vjp]) -> Graph:
+def _backward(graph: Graph, wanted: Flags, seeded: Flags, saved: list[Spec], make: Callable[[Tensors], Vjp]) -> Masked:
     count, end = len(wanted), len(wanted) + len(saved)
 
     def backward(tensors: Tensors) -> Optionals:
@@ -58,7 +58,7 @@ def _backward(graph: Graph, wanted: Flags, seeded: Flags, saved: list[Spec], mak
 
     cotangents = [spec(outputs(graph)[i]) for i in positions(seeded)]
     (traced,), _ = trace_pure([backward], [*map(spec, inputs(graph)), *saved, *cotangents])
-    return masked(traced, end).graph
+    return masked(traced, end, flagged=positions(wanted))
 
 
 class _Saving(Vjp):

@@ -15,6 +15,7 @@ from contextlib import AbstractContextManager
 from typing import NamedTuple
 
 import torch
+from torch import Tensor
 from torch.fx import Graph, Node
 
 from hopcompat._ir import cotangents
@@ -38,7 +39,7 @@ from hopcompat._ir.records import (
 )
 from hopcompat._ir.sizes import example_bytes
 from hopcompat._ir.tracer import trace_pure
-from hopcompat._transforms.vjp.presence import ABSENT, MAYBE, PRESENT, PRIMAL, Analysis, Flow, States, factors
+from hopcompat._transforms.vjp.presence import ABSENT, MAYBE, PRESENT, PRIMAL, Analysis, Flow, States, factors, is_gate
 
 aten = torch.ops.aten
 
@@ -194,16 +195,24 @@ class _Rewrite:
             node.meta["record"] = _with_graphs(record, [*map(_without_notes, record.graphs)])
         # What is not one of torch's kernels may communicate, or never end on NaN.
         is_kernel = node.target is operator.getitem or str(node.target).startswith("aten.")
-        checks = node.target is cotangents.of_item and self._options.checks_items and self.states[node] is MAYBE
+        checks = is_gate(node, self._options.checks_items) and self.states[node] is MAYBE
         is_harmless = is_kernel or (node.target in cotangents.NOTES and not checks)
         for source in node.all_input_nodes:
             if self.states[source] is MAYBE and is_tie(node) and source is node.args[0]:
                 continue
             if "spec" in source.meta and (not is_harmless or self.condition(source) != self.condition(node)):
                 node.replace_input_with(source, self._like(source, self.value(source)))
+        if node.target is cotangents.written:
+            self._write(node)
         if checks:
-            (source,) = node.all_input_nodes
-            self._conditions[node], self._zeroed[node] = frozenset([self._has_cotangent(source)]), node
+            self._conditions[node], self._zeroed[node] = frozenset([self._passes(*node.all_input_nodes)]), node
+
+    def _write(self, node: Node) -> None:
+        new, old, *causes = [source for source in node.args if isinstance(source, Node)]
+        conditions = [self.condition(cause) for cause in causes]
+        flags = frozenset(flag for condition in conditions if not isinstance(condition, bool) for flag in condition)
+        if True not in conditions:
+            node.update_arg(0, self._chosen(self.flag_of(flags), new, old) if flags else old)
 
     def _like(self, original: Node, new: Node) -> Node:
         """`new`, which takes the place of `original` and needs no further mask."""
@@ -213,13 +222,17 @@ class _Rewrite:
                 self._conditions[new] = self._conditions[original]
         return new
 
-    def _has_cotangent(self, item: Node) -> Node:
-        device = self._options.device
-        (test,), _ = trace_pure([lambda tensors: [cotangents.has_cotangent(tensors[0]).to(device)]], [spec(item)])
-        (flag,) = inline(self.graph, test, [item])
-        if self.states[item] is PRESENT:
-            return flag
-        return call(self.graph, spec(flag), aten.logical_and.default, flag, self.flag(item))
+    def _passes(self, cotangent: Node, flag: Node | None = None) -> Node:
+        """The flag of a gate. Without a `flag` of its own it looks at the cotangent."""
+
+        def test(tensors: list[Tensor]) -> list[Tensor]:
+            return [(cotangents.has_cotangent(tensors[0]) if flag is None else tensors[0]).to(self._options.device)]
+
+        (graph,), _ = trace_pure([test], [spec(flag or cotangent)])
+        (found,) = inline(self.graph, graph, [flag or cotangent])
+        if self.states[cotangent] is PRESENT:
+            return found
+        return call(self.graph, spec(found), aten.logical_and.default, found, self.flag(cotangent))
 
     def _masked(self, node: Node, depth: int) -> Node:
         """The mask goes where it costs least, which also keeps sums of products in a form that can be batched."""
@@ -256,11 +269,16 @@ class _Rewrite:
         return self.graph.node_copy(node, dict(zip(node.all_input_nodes, sources)).__getitem__)
 
     def _where(self, cotangent: Node, value: Node) -> Node:
-        flag, like = self.flag(cotangent), spec(value)
+        mask = self._chosen(self.flag(cotangent), value, self._zeros(spec(value)._replace(shape=())))
+        mask.meta["is_mask"] = True  # For the next order, to which `value` is absent in turn.
+        return mask
+
+    def _chosen(self, flag: Node, value: Node, otherwise: Node) -> Node:
+        like = spec(value)
         if like.device != self._options.device:
             flag = call(self.graph, spec(flag)._replace(device=like.device), aten._to_copy.default, flag)
             flag.kwargs = {"device": like.device}
-        return call(self.graph, like, aten.where.self, flag, value, self._zeros(like._replace(shape=())))
+        return call(self.graph, like, aten.where.self, flag, value, otherwise)
 
     def _zeros(self, like: Spec) -> Node:
         is_row = self._options.checks_items and like.dtype.is_floating_point

@@ -53,9 +53,15 @@ def joined(states: Iterable[Presence]) -> Presence:
 
 def factors(node: Node) -> list[Node]:
     """The arguments that decide whether a call's result is present."""
-    if node.target is cotangents.caused_by:
-        return [source for source in node.args[1:] if isinstance(source, Node)]
+    if node.target in (cotangents.caused_by, cotangents.written):
+        end = 2 if node.target is cotangents.written else None
+        return [source for source in node.args[1:end] if isinstance(source, Node)]
     return node.all_input_nodes[-1:] if is_tie(node) else node.all_input_nodes  # A tie's flag only orders calls.
+
+
+def is_gate(node: Node, checks_items: bool) -> bool:
+    """Whether the data may make this absent although its argument is present."""
+    return node.target is cotangents.only_if or (checks_items and node.target is cotangents.of_item)
 
 
 class Analysis:
@@ -78,7 +84,7 @@ class Analysis:
         if node.target is nested and (flow := self._flow(node)):
             self.flows[node] = flow
         state = either(self.states[source] for source in factors(node))
-        return MAYBE if state is PRESENT and node.target is cotangents.of_item and self._checks_items else state
+        return MAYBE if state is PRESENT and is_gate(node, self._checks_items) else state
 
     def _flow(self, node: Node) -> Flow | None:
         """None if a cotangent steers the record, as one may in a custom backward. It then counts as one call."""
