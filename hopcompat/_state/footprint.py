@@ -51,11 +51,15 @@ class Footprint:
     sets_any_name: bool = False
     sees_symbol: bool = False  # whether the code did with a symbolic size what gives another result for an int
     is_blind: bool = False  # whether calls were missed, so that nothing is known
+    _added: dict[int, CodeType] = field(default_factory=dict)
 
     def ran(self, function: object) -> bool:
         return isinstance(code := getattr(function, "__code__", None), CodeType) and _place(code) in self.codes
 
     def add(self, code: CodeType, namespace: Namespace, kind: Origin) -> None:
+        if id(code) in self._added:
+            return
+        self._added[id(code)] = code
         self.codes.add(_place(code))
         if (original := originals.get(id(code))) is not None:
             self.codes.add(_place(original))
@@ -100,12 +104,16 @@ def active() -> list[Footprint]:
 def recording(footprint: Footprint | None = None) -> Iterator[Footprint]:
     """Fills the footprint with what runs under `watching` in this block."""
     _thread.footprints.append(footprint := footprint or Footprint())
-    _thread.seen.clear()
+    # A footprint that is told of code has no use for that of the machinery, which is most.
+    for key, (_, kind) in list(_thread.seen.items()):
+        if footprint.on_code is None or kind is Origin.USER or kind is Origin.LAYERS:
+            del _thread.seen[key]
     try:
         yield footprint
     finally:
         _thread.footprints.remove(footprint)
-        _thread.seen.clear()
+        if not _thread.footprints:
+            _thread.seen.clear()
         _thread.resume()
 
 

@@ -8,11 +8,13 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import functools
+import operator
 import random
 import site
 import sys
 import types
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, ItemsView, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
@@ -32,6 +34,7 @@ from hopcompat._state.writers import ANY, Writers
 _INSTALLED = (*site.getsitepackages(), site.getusersitepackages())
 # The operators keep books of their own while a body runs.
 _OPERATORS = ("hopcompat._operators", "hopcompat._fx")
+_HOOK_TABLES = (dict, collections.OrderedDict)
 _DEFINITIONS = (types.ModuleType, types.FunctionType, types.BuiltinFunctionType, type)
 # Ints in a container of more items than this are data, and not sizes.
 _MAX_NUMBERS = 16
@@ -68,6 +71,7 @@ class Snapshot:
         self._tables: dict[int, dict[Any, Any]] = {}  # what each watched dict or class held
         self._slots: set[tuple[int, object]] = set()
         self.followed: dict[int, tuple[types.CodeType, Namespace]] = {}
+        self._namespaces: list[tuple[Namespace | type, str, Namespace]] = []  # whose members are entered once named
         self._named: set[str] = set()  # by code that has run
         self._writers = Writers()
         self._memoized: list[str] = []
@@ -153,7 +157,10 @@ class Snapshot:
                 self._enter(sys.modules[module], module)
         elif shared := uses.globals & _compat.LAYER_STATE:
             self._globals(namespace, shared)
-        self._named.update(names := {ANY, code.co_name, *uses.names})
+        self._named.update(names := {ANY, code.co_name, *uses.names} - self._named)
+        for holder, prefix, members in self._namespaces if names else ():
+            for key in sorted(members.keys() & names):
+                self._member(holder, prefix, key)
         for name in names & self._waiting.keys():
             for action in self._waiting.pop(name):
                 action(self)
@@ -161,6 +168,9 @@ class Snapshot:
 
     def _visit(self, value: Any, name: str, via: str) -> None:
         kind = type(value)
+        if kind in _HOOK_TABLES and not value:  # Each module has a dozen of these.
+            self._watch(value, functools.partial(_item_name, name), by_name=False)
+            return
         if issubclass(kind, Tensor):
             self.tensors.append(value)
         elif kind is types.FunctionType:
@@ -239,13 +249,15 @@ class Snapshot:
 
     def _globals(self, namespace: Namespace, names: Iterable[str], prefix: str = "") -> None:
         self._writers.step(None, namespace)
-        for key in self._watch(namespace, lambda key: prefix + key, _is_definition).keys() & names:
+        for key in sorted(self._watch(namespace, lambda key: prefix + key, _is_definition).keys() & names):
             self._member(namespace, prefix, key)
 
     def _members(self, owner: object, holder: Namespace | type, prefix: str) -> None:
         self._writers.step(owner, holder)
-        for key in self._watch(holder, lambda key: prefix + key, _is_definition):
-            self._when_named(key, Snapshot._member, holder, prefix, key)
+        members = self._watch(holder, lambda key: prefix + key, _is_definition)
+        self._namespaces.append((holder, prefix, members))
+        for key in sorted(self._named & members.keys()):
+            self._member(holder, prefix, key)
 
     def _member(self, holder: Namespace | type, prefix: str, key: str) -> None:
         value = self._watch(holder, lambda key: prefix + key, _is_definition)[key]
@@ -271,9 +283,7 @@ class Snapshot:
                 self._enter(value, f"{name}.{key}", held, key if by_name else ANY, key)
 
     def _items(self, held: Mapping[Any, Any], name: str, via: str) -> None:
-        def label(key: object) -> str:
-            return f"{name}[{repr(key) if isinstance(key, ATOMS) else '...'}]".replace("'", '"')
-
+        label = functools.partial(_item_name, name)
         before = self._watch(held, label, by_name=False) if isinstance(held, dict) else dict(held)
         if type(held) is dict and len(held) <= _MAX_NUMBERS:
             keys = [key for key in before if isinstance(key, ATOMS) and _is_number(before[key])]
@@ -297,25 +307,9 @@ class Snapshot:
         """Returns what a dict or a class held when it was first met. With `by_name`, code names what it assigns."""
         if id(holder) in self._tables:
             return self._tables[id(holder)]
-
-        def read() -> dict[Any, Any]:
-            return dict(vars(holder) if isinstance(holder, type) else dict.items(holder))
-
-        before = self._tables[id(holder)] = read()
+        before = self._tables[id(holder)] = dict(_entries(holder))
         self.holders.add(id(holder))
-
-        def undo(writers: Writers) -> Iterator[Change]:
-            after = read()
-            for key in {**before, **after}:
-                old, new = before.get(key, MISSING), after.get(key, MISSING)
-                if old is new or is_same(old, new):
-                    continue
-                change = Change(label(key), old, new, slot := Slot(label(key), holder, key, is_buffers))
-                if not (ignores and ignores(change)) and writers.is_body(holder, key if by_name else None):
-                    slot.set(old)
-                    yield from [] if key in _compat.MODULE_CACHES else [change]
-
-        self._undo.append(undo)
+        self._undo.append(functools.partial(_undo_table, holder, before, label, ignores, is_buffers, by_name))
         return before
 
     def _field(self, slot: Slot, via: str) -> None:
@@ -347,21 +341,8 @@ class Snapshot:
         for position, value in enumerate(before):
             if not issubclass(type(value), ATOMS):
                 self._enter(value, f"{name}[{position}]", held, via=via)
-
-        def undo(writers: Writers) -> list[Change]:
-            after = list(held)
-            is_resized = len(after) != len(before)
-            if (not is_resized and all(map(is_same, before, after))) or not writers.is_body(held, None, is_resized):
-                return []
-            contents = Slot(name, held, CONTENTS)
-            contents.set(before)
-            if is_resized or isinstance(held, set):
-                return [Change(name, before, after, contents)]
-            changed = [(i, f"{name}[{i}]") for i in range(len(before)) if not is_same(before[i], after[i])]
-            return [Change(label, before[i], after[i], Slot(label, held, i)) for i, label in changed]
-
         if not isinstance(held, (tuple, frozenset)):
-            self._undo.append(undo)
+            self._undo.append(functools.partial(_undo_elements, held, before, name))
 
     def _memo(self, function: Any, name: str) -> None:
         before, own = paths.memo_entries(function), self._memoized
@@ -396,6 +377,48 @@ class Snapshot:
                 yield Change(name, value, value)
 
         self._undo.append(undo)
+
+
+def _entries(holder: dict[Any, Any] | type) -> ItemsView[Any, Any]:
+    return vars(holder).items() if isinstance(holder, type) else dict.items(holder)
+
+
+def _item_name(name: str, key: object) -> str:
+    return f"{name}[{repr(key) if isinstance(key, ATOMS) else '...'}]".replace("'", '"')
+
+
+def _undo_table(
+    holder: dict[Any, Any] | type,
+    before: dict[Any, Any],
+    label: Callable[[Any], str],
+    ignores: Callable[[Change], bool] | None,
+    is_buffers: bool,
+    by_name: bool,
+    writers: Writers,
+) -> list[Change]:
+    after, changes = dict(_entries(holder)), []
+    if len(after) == len(before) and all(map(operator.is_, (*before, *before.values()), (*after, *after.values()))):
+        return []
+    for key in {**before, **after}:
+        if not is_same(old := before.get(key, MISSING), new := after.get(key, MISSING)):
+            change = Change(label(key), old, new, slot := Slot(label(key), holder, key, is_buffers))
+            if not (ignores and ignores(change)) and writers.is_body(holder, key if by_name else None):
+                slot.set(old)
+                changes += [] if key in _compat.MODULE_CACHES else [change]
+    return changes
+
+
+def _undo_elements(held: Iterable[object], before: list[object], name: str, writers: Writers) -> list[Change]:
+    after = list(held)
+    is_resized = len(after) != len(before)
+    if (not is_resized and all(map(is_same, before, after))) or not writers.is_body(held, None, is_resized):
+        return []
+    contents = Slot(name, held, CONTENTS)
+    contents.set(before)
+    if is_resized or isinstance(held, set):
+        return [Change(name, before, after, contents)]
+    changed = [(i, f"{name}[{i}]") for i in range(len(before)) if not is_same(before[i], after[i])]
+    return [Change(label, before[i], after[i], Slot(label, held, i)) for i, label in changed]
 
 
 def watching_snapshots() -> list[Snapshot]:
