@@ -102,7 +102,9 @@ class Snapshot:
                 f"The body calls `{name}`, which may give or do something else on each trip. A lowered body runs "
                 "once in Python, not once a trip.\nMake that call outside the loop, and pass in what it gives."
             )
-            refusals.append(located(StateError, message))
+            # A library may read a file only when it is first used.
+            first_trip = FirstTrip.RUN if may_peel and name.startswith(("open", "os.")) else None
+            refusals.append(located(StateError, message, first_trip=first_trip))
             raise refusals[-1]
 
         self._writers.watch(ran := Footprint(self._follow, refuse))
@@ -269,10 +271,12 @@ class Snapshot:
 
     def _attributes(self, owner: object, held: Namespace, name: str, table: str) -> None:
         """`table` names one of a module's tables, or is empty for a `__dict__`."""
+        if type(owner) is types.FunctionType and not is_users(owner.__module__):
+            return
         if table:
             self.names.setdefault(id(held), name)
         by_name = not table and (isinstance(owner, nn.Module) or not paths.is_read_whole(type(owner)))
-        ignores = _is_private if isinstance(owner, Tensor) else None
+        ignores = _is_torchs_note if isinstance(owner, (Tensor, types.FunctionType)) else None
         is_buffers = isinstance(owner, nn.Module) and held is _compat.buffers_of(owner)
         self._writers.step(owner, held)
         has_numbers = not table and not str(type(owner).__module__).startswith("torch.")
@@ -452,13 +456,13 @@ def _is_large(value: Any) -> bool:
 
 def _is_definition(change: Change) -> bool:
     """Whether it is a lazy import, or Python's own note in a namespace."""
-    is_new = change.before is MISSING or change.before is None
-    return _key(change).startswith("__") or (is_new and isinstance(change.after, _DEFINITIONS))
+    is_import = change.before is MISSING and isinstance(change.after, _DEFINITIONS)
+    is_import |= change.before is None and isinstance(change.after, types.ModuleType)
+    return _key(change).startswith("__") or is_import
 
 
-def _is_private(change: Change) -> bool:
-    """Torch leaves notes of its own on tensors."""
-    return _key(change).startswith("_") and change.before is MISSING
+def _is_torchs_note(change: Change) -> bool:
+    return _key(change).startswith(("__", "_dynamo", "_torchdynamo", "_is_param"))
 
 
 def _key(change: Change) -> str:

@@ -20,6 +20,7 @@ _PURE_MODULES = frozenset(
     | {"decimal", "statistics", "datetime", "random", "numpy", "hashlib", "md5", "sha1", "sha2", "sha256", "blake2"}
 )
 _IMPURE = frozenset({"breakpoint", "breakpointhook", "input", "open", "now", "utcnow", "today"})
+_IMPURE |= {"start_new_thread", "start_joinable_thread"}
 _PURE = frozenset({"sleep", "fspath", "getpid", "cpu_count", "_path_normpath", "_path_splitroot_ex"})
 _IN_C = (types.MethodDescriptorType, types.ClassMethodDescriptorType, types.BuiltinFunctionType)
 _CHANNELS = ("queue", "multiprocessing.connection", "multiprocessing.queues", "multiprocessing.synchronize")
