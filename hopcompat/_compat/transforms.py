@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Iterator
+import threading
+from collections.abc import Callable, Iterator
 from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
-from torch._functorch import pyfunctorch
+from torch._functorch import eager_transforms, pyfunctorch
 from torch._functorch.utils import enable_single_level_autograd_function
 from torch.autograd import forward_ad
 from torch.autograd.function import _SingleLevelFunction
@@ -66,6 +67,36 @@ def innermost_level() -> Level | None:
 
 def in_vmap() -> bool:
     return any(level.key().name == "Vmap" for level in _functorch.get_interpreter_stack() or ())
+
+
+_new_grad_level = eager_transforms.grad_increment_nesting
+_grad_lock = threading.Lock()
+# By thread, what `inside_grad_levels` was given
+_inside_grad: dict[int, Callable[[], contextlib.AbstractContextManager[object]]] = {}
+
+
+@contextlib.contextmanager
+def inside_grad_levels(context: Callable[[], contextlib.AbstractContextManager[object]]) -> Iterator[None]:
+    """On this thread, `torch.func.grad` and `vjp` call their function inside `context()`. An outer use goes first."""
+    if (thread := threading.get_ident()) in _inside_grad:
+        yield
+        return
+    with _grad_lock:
+        _inside_grad[thread], eager_transforms.grad_increment_nesting = context, _grad_level_with_context
+    try:
+        yield
+    finally:
+        with _grad_lock:
+            del _inside_grad[thread]
+            if not _inside_grad:
+                eager_transforms.grad_increment_nesting = _new_grad_level
+
+
+@contextlib.contextmanager
+def _grad_level_with_context() -> Iterator[int]:
+    context = _inside_grad.get(threading.get_ident()) if in_vmap() else None
+    with _new_grad_level() as level, (context or contextlib.nullcontext)():
+        yield level
 
 
 def without_dead_wrapper(tensor: Tensor) -> Tensor:

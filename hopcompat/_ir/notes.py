@@ -23,10 +23,10 @@ from hopcompat._ir.records import Branch, Record, Spec, inputs, is_inexact, nest
 
 aten = torch.ops.aten
 
-# Only their first result has a derivative.
+# Only their first result has a derivative. GroupNorm's statistics have one, which its backward relies on.
 _NORMS = (
     *(aten._native_batch_norm_legit, aten._native_batch_norm_legit_functional, aten.native_batch_norm),
-    *(aten._native_batch_norm_legit_no_training, aten.native_layer_norm, aten.native_group_norm),
+    *(aten._native_batch_norm_legit_no_training, aten.native_layer_norm),
 )
 _UNSEEN = "A loop or branch in this body has no derivative of this kind. Take it in plain eager mode."
 

@@ -16,6 +16,7 @@ from hopcompat._call import Request, Tree
 from hopcompat._compat.transforms import is_refused_by_vmap, vmap_levels
 from hopcompat._context import Programs, checkpoints_outside, lower_in_recomputation, setting, switches
 from hopcompat._errors import HopCompatError, warn_uncompiled
+from hopcompat._operators import vmap_norms
 from hopcompat._state import function_modes
 
 P = ParamSpec("P")
@@ -51,9 +52,11 @@ def operator(function: Callable[P, T]) -> Callable[P, T]:
         elif switches.diversion is not None:
             return cast(T, switches.diversion(routed, args, kwargs))
         elif _compat.frame_callback() is None and not _compiles_without_dynamo(function.__name__):
-            if _compat.in_func_transform() and switches.lowered is None and not _compat.is_tracing():
-                return _in_python_if_possible(functools.partial(function, *args, **kwargs))
-            return function(*args, **kwargs)
+            if not _compat.in_func_transform() or _compat.is_tracing():
+                return function(*args, **kwargs)
+            with vmap_norms.mended():
+                call = functools.partial(function, *args, **kwargs)
+                return _in_python_if_possible(call) if switches.lowered is None else call()
         return _compat.without_dynamo(_after_break, function, args, kwargs)
 
     _compat.never_a_frame(routed)
@@ -93,7 +96,8 @@ def _after_break(function: Callable[..., T], args: tuple[object, ...], kwargs: d
     before = switches.after_break, switches.checkpoints_outside
     switches.checkpoints_outside, switches.after_break = checkpoints_outside(), True
     try:
-        return function(*args, **kwargs)
+        with vmap_norms.mended():
+            return function(*args, **kwargs)
     finally:
         switches.after_break, switches.checkpoints_outside = before
 

@@ -25,9 +25,16 @@ from hopcompat._transforms import build
 from hopcompat._transforms.build import Tensors
 from hopcompat._transforms.dependence import Flags, through
 from hopcompat._transforms.lane_blocks import block_of_lanes
+from hopcompat._transforms.norms import expanded_backward
 from hopcompat._transforms.walk import Functional, Operator, Walk, called, plain, transformable
 
 aten = torch.ops.aten
+
+# Their derivatives expect arguments of one shape, and torch's rules would leave a shared one without lanes.
+_LOSSES = {
+    *(aten.mse_loss, aten.huber_loss, aten.smooth_l1_loss),
+    *(aten.mse_loss_backward, aten.huber_loss_backward, aten.smooth_l1_loss_backward),
+}
 
 
 class Lanes(NamedTuple):
@@ -59,6 +66,10 @@ class Vmap(Walk[Lanes]):
             return [result if result is None else Lanes(self.spread(Lanes(result)), 0) for result in made]
         if node.target is aten.index_select.default and dims[1] is None and spec(node).shape:
             return [_selected(arguments[0], cast(int, node.args[1]), tensors[1])]
+        if (graph := expanded_backward(node)) is not None:
+            return self(graph, arguments)
+        if getattr(node.target, "overloadpacket", None) in _LOSSES:
+            tensors, dims = [*map(self.spread, arguments)], (0,) * len(arguments)
         present: list[bool] = []
 
         def one_lane(*given: Tensor) -> Tensors:
