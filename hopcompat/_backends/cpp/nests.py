@@ -155,6 +155,8 @@ class _Nest:
         shared = in_parallel and bool(self.axes) and not is_small
         body = self._loops(in_vectors, shared)
         if shared:
+            # A local copy of the captures. A store might overwrite the shared one, which would rule out vectors.
+            body = f"[=]() __attribute__((always_inline)) {{\n{body}\n}}();"
             shares = f"{text(self._work)} / {_WORK_FOR_A_THREAD}"
             body = f"parallel(threads, {text(self.axes[0].size)}, {shares}, [=](long begin, long end) {{\n{body}\n}});"
         sizes = variables([self._elements, *(stride for axis in self.axes for stride in axis.strides.values())])
