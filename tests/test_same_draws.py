@@ -75,8 +75,14 @@ def ones():
     return torch.ones(256).to(DEVICE).requires_grad_()
 
 
-@pytest.mark.parametrize("wrap", WRAPS)
-@pytest.mark.parametrize("loop", LOOPS)
+@pytest.mark.parametrize(
+    ("loop", "wrap"),
+    [
+        pytest.param(loop, wrap, marks=[pytest.mark.full] * (wrap == "compiled" and loop != "scan"))
+        for loop in LOOPS
+        for wrap in WRAPS
+    ],
+)
 def test_grad_does_not_change_the_draws(loop, wrap):
     function, found = WRAPS[wrap](LOOPS[loop]), []
     with lowerings() as seen, compiled_runs() as ran:

@@ -52,10 +52,17 @@ class _Source:
     def uniform(self, dtype: torch.dtype | None = None) -> Tensor:
         """In [0, 1), and still so when rounded to `dtype`."""
         count = 1 - round(math.log2(torch.finfo(dtype or self.dtype).eps))
-        return self.bits(count).to(self.dtype) * 2.0**-count
+        return self._fraction(count)
+
+    def _fraction(self, count: int) -> Tensor:
+        """`count` binary digits. They pass through int32, since most CPUs cannot convert int64 in vectors."""
+        if count > 31:
+            return self._fraction(count - 31) + self._fraction(31) * 2.0 ** (31 - count)
+        return self.bits(count).to(torch.int32).to(self.dtype) * 2.0**-count
 
     def exponential(self) -> Tensor:
-        return (-torch.log1p(-self.uniform())).clamp(min=torch.finfo(self.dtype).eps / 4)
+        """Above zero. A `clamp` in the place of the sum would keep gcc from vectorizing what follows."""
+        return torch.finfo(self.dtype).eps / 4 - torch.log1p(-self.uniform())
 
     def normal(self) -> Tensor:
         return torch.sqrt(2 * self.exponential()) * torch.cos(2 * math.pi * self.uniform())

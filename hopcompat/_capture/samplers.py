@@ -17,6 +17,7 @@ _GAMMA_CANDIDATES = 6  # Each is rejected with a chance of at most 0.05.
 _POISSON_CANDIDATES = 12  # and each of these with at most 0.26
 _SMALL_RATE = 10
 _LARGEST_SMALL_COUNT = 48  # At a small rate, the chance of more is below 1e-17.
+_NEGLIGIBLE = -60  # A logarithm of a chance that no uniform number resolves. Far below it `exp` is slow.
 
 
 class Source(Protocol):
@@ -67,8 +68,8 @@ def _gamma_factors(source: Source, concentration: Tensor) -> tuple[Tensor, Tenso
 def _poisson_by_inversion(source: Source, rate: Tensor) -> Tensor:
     """Counts the upper tails that are more likely than a uniform number. Summed from the far end, they stay exact."""
     counts = torch.arange(1, _LARGEST_SMALL_COUNT + 1, dtype=rate.dtype, device=rate.device)
-    chances = (counts * rate.log().unsqueeze(-1) - rate.unsqueeze(-1) - counts.log().cumsum(0)).exp()
-    tails = chances.flip(-1).cumsum(-1)
+    log_chances = counts * rate.log().unsqueeze(-1) - rate.unsqueeze(-1) - counts.log().cumsum(0)
+    tails = log_chances.clamp(min=_NEGLIGIBLE).exp().flip(-1).cumsum(-1)
     return (tails >= 1 - source.uniform().unsqueeze(-1)).sum(-1).to(rate.dtype)
 
 

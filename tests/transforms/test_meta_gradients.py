@@ -34,7 +34,7 @@ def descent(net):
 
 @pytest.mark.parametrize(
     ("norm", "target"),
-    [(norm, target) for norm in NORMS for target in ([LOWERED] if ON_XLA else ["eager", LOWERED])]
+    [(norm, target) for norm in NORMS for target in [LOWERED, *["eager"] * (not ON_XLA)]]
     + [pytest.param(norm, "tuned", marks=pytest.mark.full) for norm in NORMS],
 )
 def test_maml(norm, target):
@@ -86,7 +86,7 @@ def entry_as_loss(entry):
     )
 
 
-def swept(default):
+def swept(default=None):
     return pytest.mark.parametrize("entry", [pytest.param(e, marks=[pytest.mark.full] * (e != default)) for e in TABLE])
 
 
@@ -107,7 +107,7 @@ def test_a_gradient_in_the_body(entry):
 
 
 @pytest.mark.skipif(ON_XLA, reason="finite differences would compile for each call")
-@swept("GELU")
+@swept()
 def test_gradgradcheck(entry):
     loss, x, weights = entry_as_loss(entry)
 
