@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import enum
-import os
 import sys
 import warnings
 from types import FrameType
 from typing import Any, NoReturn
 
 import torch
+
+from hopcompat._state.origins import is_library
 
 
 class FirstTrip(enum.Enum):
@@ -61,13 +62,7 @@ WRITES_XS = "The body writes to `{}`, a slice of the sequence that it scans.\nCl
 GROWS = "Allocate what grows at its full size, as a static cache does, and write into it: `cache[:, position] = value`."
 STEP_LIMIT = "while_loop reached max_steps"
 
-_LIBRARIES = tuple(os.path.dirname(path) + os.sep for path in (__file__, torch.__file__))
 _warned: dict[Any, Any] = {}
-
-
-def is_library(filename: str) -> bool:
-    """Whether a file is torch's, hopcompat's or generated, as opposed to the user's."""
-    return filename.startswith((*_LIBRARIES, "<eval_with_key>", "<frozen")) or filename.endswith("contextlib.py")
 
 
 def user_line() -> str:

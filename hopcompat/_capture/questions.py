@@ -24,8 +24,8 @@ from torch.fx import Node
 from hopcompat._assertions import Failure, ensure
 from hopcompat._capture import spans
 from hopcompat._capture.spans import Source, Span
-from hopcompat._errors import is_library, user_line
-from hopcompat._state.origins import is_go_between
+from hopcompat._errors import user_line
+from hopcompat._state.origins import is_go_between, is_library
 from hopcompat._state.snapshot import watching_snapshots
 
 

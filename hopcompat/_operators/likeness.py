@@ -101,7 +101,7 @@ class Comparison:
             return False  # Lambdas that each layer has made are alike if what they close over is.
         elif not (held := children(a)) or isinstance(a, (set, frozenset)):
             return (a.tolist() == b.tolist() if hasattr(a, "tolist") else a == b) is True
-        elif held[0].kind is Kind.STATE:
+        elif held[-1].kind is Kind.STATE:
             return isinstance(a, np.ndarray) and state_of(a) == state_of(b)
         else:
             ours, theirs = members(a), members(b)

@@ -4,8 +4,11 @@ from __future__ import annotations
 
 import enum
 import functools
+import os
 import sys
 from types import FrameType
+
+import torch
 
 
 class Origin(enum.Enum):
@@ -30,6 +33,7 @@ _SEALED_STANDARD = frozenset(
     {"logging", "warnings", "_py_warnings", "traceback", "linecache", "inspect", "typing", "re"}
     | {"importlib", "_frozen_importlib", "_frozen_importlib_external", "zipimport"}
 )
+_FOLDERS = tuple(os.path.dirname(path) + os.sep for path in (os.path.dirname(__file__), torch.__file__))
 # These stand between a caller and the function that it means to call.
 _GO_BETWEENS = ("hopcompat.", "torch._", "torch.overrides", "torch.nn.modules.module", "torch.utils.", "contextlib")
 
@@ -53,6 +57,11 @@ def origin(module: str) -> Origin:
 def is_users(module: object) -> bool:
     """`module` is a module's name, as `__name__` or `__module__` gives it."""
     return origin(str(module)) is Origin.USER
+
+
+def is_library(filename: str) -> bool:
+    """Whether a file is torch's, hopcompat's or generated, so that no message should point at a line of it."""
+    return filename.startswith((*_FOLDERS, "<eval_with_key>", "<frozen")) or filename.endswith("contextlib.py")
 
 
 def module_of(frame: FrameType) -> str:

@@ -10,6 +10,7 @@ import argparse
 import array
 import collections
 import contextvars
+import ctypes
 import enum
 import functools
 import gc
@@ -34,6 +35,8 @@ MISSING: Any = object()
 CONTENTS = ...  # the key of a slot that is all the items of a list, a deque or a set
 ATOMS = (type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device, torch.Size, range)
 MEMOIZED: type = type(functools.cache(len))
+# Their state is memory, which a body can read without changing it.
+BUFFERS = (np.ndarray, bytearray, array.array, memoryview, ctypes.Array.__mro__[1])
 
 # The route from a root to a value. A string is an attribute, and a tuple of one is an item.
 Path = tuple[Any, ...]
@@ -158,7 +161,7 @@ def children(value: Any) -> list[Child]:
     if kind in weakref.ProxyTypes:
         return [Child(Kind.PART, referent(value), "referent({})")]
     if kind is contextvars.ContextVar:
-        return [Child(Kind.PART, value.get(None), "{}.get(None)")]
+        return [Child(Kind.PART, context_value(value), "context_value({})"), Child(Kind.STATE, value)]
     if issubclass(kind, _WEAK_TABLES):
         return _parts(value, ("data",))
     if kind is MEMOIZED:
@@ -193,6 +196,13 @@ def _fields(value: object) -> list[Child]:
     members = [member for owner in type(value).__mro__ if "__slots__" in vars(owner) for member in vars(owner).values()]
     names = [member.__name__ for member in members if isinstance(member, types.MemberDescriptorType)]
     return [Child(Kind.FIELD, field(value, name), f"field({{}}, {name!r})", name) for name in names]
+
+
+def context_value(variable: contextvars.ContextVar[object]) -> object:
+    try:
+        return variable.get()
+    except LookupError:
+        return None
 
 
 def referent(proxy: object) -> object:
@@ -265,6 +275,10 @@ def set_state(value: Any, state: Any) -> None:
         np.copyto(value, _thawed(state))
     elif isinstance(value, (bytearray, array.array)):
         value[:] = state
+    elif isinstance(value, BUFFERS):
+        memoryview(value).cast("B")[:] = state  # type: ignore[arg-type]
+    elif isinstance(value, contextvars.ContextVar):
+        value.set(state.value)
     elif isinstance(value, torch.Generator):
         with _compat.outer_modes_off():
             value.set_state(torch.from_numpy(_thawed(state)))
@@ -275,6 +289,21 @@ class _Bytes:
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
     data: bytes
+
+
+@dataclass(eq=False)
+class _Held:
+    value: object
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Held) and is_same(self.value, other.value)
+
+
+def _memory(buffer: Any) -> bytes | None:
+    try:
+        return memoryview(buffer).tobytes()
+    except ValueError:  # It has been released.
+        return None
 
 
 def _frozen(state: object) -> object:
@@ -312,6 +341,8 @@ _READERS: dict[type, Callable[[Any], object]] = {
     np.ndarray: _frozen,
     bytearray: lambda value: value[:],
     array.array: lambda value: value[:],
+    **dict.fromkeys(BUFFERS[3:], _memory),
+    contextvars.ContextVar: lambda value: _Held(context_value(value)),
     random.SystemRandom: lambda _: None,
     random.Random: random.Random.getstate,
     np.random.RandomState: lambda value: _frozen(value.get_state(legacy=False)),

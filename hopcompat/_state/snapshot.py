@@ -167,6 +167,12 @@ class Snapshot:
             for action in self._waiting.pop(name):
                 action(self)
         self._walk()
+        # A module that is handed to `getattr` may be asked for anything.
+        for holder, prefix, members in list(self._namespaces) if uses.is_reflective else ():
+            if isinstance(holder, dict) and prefix.split(".")[-2] in uses.escapes:
+                for key in members:
+                    self._member(holder, prefix, key)
+        self._walk()
 
     def _visit(self, value: Any, name: str, via: str) -> None:
         kind = type(value)
@@ -288,7 +294,10 @@ class Snapshot:
 
     def _items(self, held: Mapping[Any, Any], name: str, via: str) -> None:
         label = functools.partial(_item_name, name)
+        is_new = isinstance(held, dict) and id(held) not in self._tables
         before = self._watch(held, label, by_name=False) if isinstance(held, dict) else dict(held)
+        if is_new and len(before) > 1:
+            self._undo.append(functools.partial(_undo_order, self._undo.pop(), held, list(before), name))
         if type(held) is dict and len(held) <= _MAX_NUMBERS:
             keys = [key for key in before if isinstance(key, ATOMS) and _is_number(before[key])]
             self.numbers += [Slot(f"{name}[{key!r}]", held, key) for key in keys]
@@ -384,6 +393,8 @@ class Snapshot:
 
 
 def _entries(holder: dict[Any, Any] | type) -> ItemsView[Any, Any]:
+    if isinstance(holder, collections.OrderedDict):
+        return collections.OrderedDict.items(holder)
     return vars(holder).items() if isinstance(holder, type) else dict.items(holder)
 
 
@@ -410,6 +421,23 @@ def _undo_table(
                 slot.set(old)
                 changes += [] if key in _compat.MODULE_CACHES else [change]
     return changes
+
+
+def _undo_order(
+    undo: Callable[[Writers], Iterable[Change]], held: Any, keys: list[object], name: str, writers: Writers
+) -> list[Change]:
+    """`undo` puts the entries back, but one that the body has removed comes back last."""
+    changes, entries = list(undo(writers)), dict(_entries(held))
+    if all(map(operator.is_, entries, keys)) or entries.keys() != set(keys) or not writers.is_body(held):
+        return changes
+    is_moved, kind = (
+        list(entries) != keys,
+        collections.OrderedDict if isinstance(held, collections.OrderedDict) else dict,
+    )
+    for key in keys if is_moved else ():
+        kind.__delitem__(held, key)
+        kind.__setitem__(held, key, entries[key])
+    return changes or [Change(name, held, held)] * is_moved
 
 
 def _undo_elements(held: Iterable[object], before: list[object], name: str, writers: Writers) -> list[Change]:

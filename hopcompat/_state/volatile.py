@@ -20,10 +20,10 @@ _PURE_MODULES = frozenset(
     | {"decimal", "statistics", "datetime", "random", "numpy", "hashlib", "md5", "sha1", "sha2", "sha256", "blake2"}
 )
 _IMPURE = frozenset({"breakpoint", "breakpointhook", "input", "open", "now", "utcnow", "today"})
-_IMPURE |= {"start_new_thread", "start_joinable_thread"}
-_PURE = frozenset({"sleep", "fspath", "getpid", "cpu_count", "_path_normpath", "_path_splitroot_ex"})
+_IMPURE |= {"start_new_thread", "start_joinable_thread", "send"}
+_PURE = frozenset({"sleep", "fspath", "text_encoding", "getpid", "cpu_count", "_path_normpath", "_path_splitroot_ex"})
 _IN_C = (types.MethodDescriptorType, types.ClassMethodDescriptorType, types.BuiltinFunctionType)
-_CHANNELS = ("queue", "multiprocessing.connection", "multiprocessing.queues", "multiprocessing.synchronize")
+_CHANNELS = ("queue", "multiprocessing.connection", "multiprocessing.queues", "multiprocessing.sharedctypes")
 _EVENTS = (threading.Event.is_set.__code__, threading.Event.wait.__code__)
 
 
@@ -57,7 +57,7 @@ def volatile_frame(frame: FrameType) -> str | None:
         return f"{module}.{code.co_name}"
     if module == "random" and code.co_name == "seed" and frame.f_locals.get("a") is None:
         return "random.seed"
-    if code in _EVENTS and frame.f_back is not None and not _drops_result(frame.f_back):
+    if code in _EVENTS and (caller := frame.f_back) and module_of(caller) != module and not _drops_result(caller):
         return f"Event.{code.co_name}"
     return None
 
