@@ -34,6 +34,7 @@ _SYMBOLS = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _SIZES = frozenset({"shape", "size", "numel"})
 _SHOWS_SYMBOL = {id(f.__code__) for f in (*(kind.__repr__ for kind in _SYMBOLS), torch.SymInt.__hash__)}
 _READS_ENVIRONMENT = {id(getattr(type(os.environ), name).__code__) for name in ("__getitem__", "__iter__", "__len__")}
+_MUTED = ("importlib.", "_frozen_importlib", "logging.", "warnings.", "_py_warnings.", "hopcompat._roll.convert.")
 _SETS_ANY_NAME = frozenset({"setattr", "delattr", "__setattr__", "__dict__", "vars", "globals", "exec"})
 
 
@@ -263,10 +264,11 @@ class _Watcher:
         return next((k for k in kinds if k is not Origin.STANDARD), None) is Origin.USER and not self._is_muted(frame)
 
     def _is_muted(self, frame: FrameType) -> bool:
-        """Whether it runs for an import, a log or a warning, which happen once or leave the result alone."""
-        return any(
-            module_of(caller).startswith(("importlib", "logging", "warnings")) for caller in self._callers(frame)
-        )
+        """Whether it runs for an import, a conversion or a message, which happen once or leave the result alone."""
+        methods = [getattr(stream, name, None) for stream in (sys.stdout, sys.stderr) for name in ("write", "flush")]
+        prints = {id(getattr(method, "__code__", None)) for method in methods}  # A notebook's streams are Python's.
+        callers = self._callers(frame)
+        return any(id(caller.f_code) in prints or f"{module_of(caller)}.".startswith(_MUTED) for caller in callers)
 
 
 def _check_int_tests(frame: FrameType) -> None:
