@@ -91,6 +91,7 @@ class _Thread(threading.local):
         self.seen: dict[int, tuple[CodeType, Origin]] = {}  # the code that all of them know of
         self.hook: Callable[..., object] | None = None
         self.resume: Callable[[], object] = lambda: None  # Python removes a hook that raises. This puts it back.
+        self.is_paused = False
         self.profiler: Any = None  # the one whose place the hook has taken
 
 
@@ -122,7 +123,14 @@ def recording(footprint: Footprint | None = None) -> Iterator[Footprint]:
 def watching() -> Iterator[None]:
     """A body runs in here. A debugger, a profiler or a coverage tool goes on seeing every call."""
     if _thread.hook is not None or not _thread.footprints:
-        yield
+        is_paused = _thread.is_paused
+        if is_paused:
+            _pause(False)
+        try:
+            yield
+        finally:
+            if is_paused:
+                _pause(True)
         return
     # A profiler that is written in C could not be put back. A tracer sees as much, except the calls of builtins.
     sees_builtins = sys.getprofile() is None or callable(sys.getprofile())
@@ -162,20 +170,24 @@ def _probe() -> None:
 
 
 def unwatched(function: Callable[P, T]) -> Callable[P, T]:
-    """For machinery that runs no code of the body's, and so many calls that the hook would slow it down."""
+    """For machinery, which the hook would only slow down. A body that it runs under `watching` is still seen."""
 
     @functools.wraps(function)
     def call(*args: P.args, **kwargs: P.kwargs) -> T:
-        hook, profiler = _thread.hook, _thread.profiler
-        if hook is None or sys.getprofile() is not hook:
+        if _thread.hook is None or sys.getprofile() is not _thread.hook:
             return function(*args, **kwargs)
-        sys.setprofile(profiler)
+        _pause(True)
         try:
             return function(*args, **kwargs)
         finally:
-            sys.setprofile(hook)
+            _pause(False)
 
     return call
+
+
+def _pause(is_paused: bool) -> None:
+    _thread.is_paused = is_paused
+    sys.setprofile(_thread.profiler if is_paused else _thread.hook)
 
 
 def with_hooks(function: Callable[[], T]) -> T:

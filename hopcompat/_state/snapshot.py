@@ -56,6 +56,7 @@ class Snapshot:
     A walk along all the names in installed packages would reach too much, so it waits for their code to run.
     """
 
+    @footprint.unwatched
     def __init__(self, roots: Iterable[Any], name: str = "body", earlier: Snapshot | None = None) -> None:
         """`earlier` is that of the trace before, whose code will run again."""
         self.names: dict[int, str] = {}
@@ -82,6 +83,7 @@ class Snapshot:
         for code, namespace in earlier.followed.values() if earlier else ():
             self._follow(code, namespace)
 
+    @footprint.unwatched
     def restore(self) -> list[Change]:
         """Undo what the body has changed since construction, and list it."""
         return [change for undo in self._undo for change in undo(self._writers)]

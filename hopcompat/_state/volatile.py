@@ -23,13 +23,14 @@ _IMPURE = frozenset({"breakpoint", "breakpointhook", "input", "open", "now", "ut
 _IMPURE |= {"start_new_thread", "start_joinable_thread", "send"}
 _PURE = frozenset({"sleep", "fspath", "text_encoding", "getpid", "cpu_count", "_path_normpath", "_path_splitroot_ex"})
 _IN_C = (types.MethodDescriptorType, types.ClassMethodDescriptorType, types.BuiltinFunctionType)
+_PLAIN = frozenset({str, list, dict, tuple, set, frozenset})
 _CHANNELS = ("queue", "multiprocessing.connection", "multiprocessing.queues", "multiprocessing.sharedctypes")
 _EVENTS = (threading.Event.is_set.__code__, threading.Event.wait.__code__)
 
 
 def volatile_builtin(function: object, caller: FrameType) -> str | None:
     """The name of a function written in C, unless it is known to be pure."""
-    if not isinstance(function, types.BuiltinFunctionType):
+    if not isinstance(function, types.BuiltinFunctionType) or type(function.__self__) in _PLAIN:
         return None
     name, owner = function.__name__, function.__self__
     if owner is None or isinstance(owner, types.ModuleType) or isinstance(function.__module__, str):
