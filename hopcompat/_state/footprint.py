@@ -55,7 +55,10 @@ class Footprint:
     _added: dict[int, CodeType] = field(default_factory=dict)
 
     def ran(self, function: object) -> bool:
-        return isinstance(code := getattr(function, "__code__", None), CodeType) and _place(code) in self.codes
+        return isinstance(code := getattr(function, "__code__", None), CodeType) and self.includes(code)
+
+    def includes(self, code: CodeType) -> bool:
+        return _place(code) in self.codes
 
     def add(self, code: CodeType, namespace: Namespace, kind: Origin) -> None:
         if id(code) in self._added:

@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import collections
+import sys
 import threading
+import traceback
 
 from hopcompat._state.footprint import Footprint
+from hopcompat._state.origins import is_users, module_of
 
 ANY = ""  # in the place of a name: any code may take this step
 
@@ -32,8 +35,12 @@ class Writers:
             return True
         if name is not None and name not in ran.uses.stores and not ran.sets_any_name:
             return False
-        # To grow a list that it does not name, code would have called one of the list's methods.
-        return (ran.uses.is_reflective and not is_resized) or self._reaches(ran, holder)
+        names = {step for _, step, end in self._steps if end == id(holder)}
+        is_wanted = not names.isdisjoint(_names_in_other_threads(ran))
+        # A list grows by its methods, whose calls are seen, or else by `+=`, which assigns it.
+        if self._reaches(ran, holder):
+            return not (is_resized and is_wanted and ran.receivers and names.isdisjoint(ran.uses.stores))
+        return ran.uses.is_reflective and not is_resized and not is_wanted
 
     def may_call(self, function: str, argument: object) -> bool:
         """Whether the code that ran names a global function, and a path to the argument."""
@@ -50,3 +57,10 @@ class Writers:
             reached.add(start := stack.pop())
             stack += following.pop(start, ())
         return id(holder) in reached
+
+
+def _names_in_other_threads(ran: Footprint) -> set[str]:
+    """Those in the user's code that other threads are running now, and that is no part of the body."""
+    tops = [frame for thread, frame in sys._current_frames().items() if thread != threading.get_ident()]
+    codes = [frame.f_code for top in tops for frame, _ in traceback.walk_stack(top) if is_users(module_of(frame))]
+    return {name for code in codes if not ran.includes(code) for name in (*code.co_names, *code.co_freevars)}
