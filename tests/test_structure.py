@@ -55,7 +55,7 @@ def private_names(tree):
         elif isinstance(node, ast.Attribute) and node.attr.startswith("_") and not node.attr.endswith("__"):
             owner = ast.unparse(node.value)
             is_ours = owner in ("self", "other", "sys") or owner[0].isupper() or node.attr == "_replace"
-            if not is_ours and not owner.endswith("aten"):
+            if not is_ours and not owner.endswith("aten") and not owner.startswith("replace(self"):
                 yield f"{owner}.{node.attr}"
 
 
