@@ -6,6 +6,7 @@ import contextlib
 import sys
 import threading
 from collections.abc import Callable, Iterator
+from types import FrameType
 from typing import Any, TypeVar
 
 from torch.overrides import TorchFunctionMode
@@ -59,6 +60,11 @@ def _is_users(mode: object) -> bool:
     return is_users(type(mode).__module__)
 
 
+def _hands_on(frame: FrameType) -> bool:
+    """Whether the frame is of a mode above, or of torch's way to the modes."""
+    return frame.f_code.co_name == "__torch_function__" or module_of(frame) in ("torch.overrides", "torch._tensor")
+
+
 class _Relay(TorchFunctionMode):
     """Hands a mode the body's calls, and keeps the tracer's own from it."""
 
@@ -68,7 +74,7 @@ class _Relay(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         frame = sys._getframe(1)
-        while frame.f_back and module_of(frame).startswith(("torch.overrides", "torch._tensor")):
+        while frame.f_back and _hands_on(frame):
             frame = frame.f_back
         if module_of(frame).startswith("hopcompat.") and not module_of(frame).startswith(_CALLERS_OF_BODIES):
             return func(*args, **(kwargs or {}))
