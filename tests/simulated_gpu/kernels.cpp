@@ -3,6 +3,7 @@
 #include <ATen/core/LegacyTypeDispatch.h>
 #include <ATen/core/Tensor.h>
 #include <ATen/core/dispatch/Dispatcher.h>
+#include <ATen/ops/empty.h>
 #include <ATen/ops/empty_strided.h>
 #include <ATen/ops/from_blob.h>
 #include <c10/cuda/CUDAFunctions.h>
@@ -76,7 +77,7 @@ struct HostCall {
         }
         bool is_written = formal.alias_info() && formal.alias_info()->isWrite();
         bool takes_scalars = op.hasTag(at::Tag::pointwise) || named("fill") || named("index_put") || named("where") ||
-                             named("_foreach");
+                             named("floor_divide") || named("_foreach");
         bool is_scalar = !tensor.dim() && !is_written && takes_scalars;
         TORCH_CHECK(is_scalar || is_index || is_copy || named("_ctc_loss"),
                     "Expected all tensors to be on the same device, but got `", formal.name(), "` on cpu in ", name);
@@ -157,7 +158,11 @@ void kernel(const OperatorHandle& op, Stack* stack) {
             continue;
         }
         stack->push_back(map_tensors(results[i], [&](const Tensor& result) {
-            Tensor on_gpu = at::empty_strided(result.sizes(), result.strides(), result.options().device(*call.device));
+            // cuDNN has no channels-last kernels for float64.
+            bool is_contiguous = call.named("convolution") && result.scalar_type() == at::kDouble;
+            auto options = result.options().device(*call.device);
+            Tensor on_gpu = is_contiguous ? at::empty(result.sizes(), options)
+                                          : at::empty_strided(result.sizes(), result.strides(), options);
             homes.push_back(on_host(on_gpu));
             if (!is_capturing) homes.back().copy_(result);
             return on_gpu;
