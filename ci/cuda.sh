@@ -16,7 +16,8 @@ done
 if $simulated; then
     $installed || environment .venv-simulated "${PYTHON:-python3}" torch==2.11.0 'nvidia-cuda-crt==13.0.*' -e '.[dev]'
     export PYTHONPATH=tests
-    arguments+=(-p simulated_gpu)
+    # That test makes 80,000 trips, which is too many for Triton's interpreter.
+    arguments+=(-p simulated_gpu --deselect tests/test_compile.py::test_long_loops_and_their_errors)
 else
     $installed || environment .venv-cuda "${PYTHON:-python3}" -e '.[dev]'
 fi

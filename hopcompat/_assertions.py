@@ -25,6 +25,8 @@ def ensure(condition: Tensor, message: str, kind: type[Exception] | None = None)
         if not _check_in_body(condition, Failure(message, kind)):
             # A failed assertion on a GPU would end the CUDA context.
             _compat.assert_async(condition.cpu() if condition.is_cuda else condition, message)
+    elif condition.is_cuda and torch.cuda.is_current_stream_capturing():
+        _compat.assert_async(condition, message)  # The host cannot wait here, so the user's CUDA graph checks it.
     elif condition:
         return
     elif kind is None:

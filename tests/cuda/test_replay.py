@@ -181,6 +181,18 @@ def test_the_user_s_own_graph_of_a_rolled_training_step():
     assert_same((found, [*model.buffers()]), (step(twin, twin, xs.cpu()), [*twin.buffers()]))
 
 
+def test_the_user_s_own_graph_draws_anew_although_a_draw_checks_its_arguments():
+    function, own = hc.compile(lambda ps: hc.map(torch.bernoulli, ps)), torch.cuda.CUDAGraph()
+    chances, draws = torch.full((4, 64), 0.5, device="cuda"), []
+    function(chances)
+    with torch.cuda.graph(own):
+        result = function(chances)
+    for _ in range(2):
+        own.replay()
+        draws.append(result.clone())
+    assert len(torch.cat(draws).unique(dim=0)) == 8
+
+
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs a second GPU")
 def test_a_gpu_that_is_not_the_current_one(graphs):
     pair = Pair(normalized(recurrence), device="cuda:1")
