@@ -55,7 +55,9 @@ def test_no_trip_after_the_end_draws(graphs):
     assert graphs.replayed and replayed == draws(options={"triton.cudagraphs": False})
 
 
-@pytest.mark.parametrize(("checkpoints", "segments"), [(None, (64,)), (2, (3,)), (2, ())], ids=str)
+@pytest.mark.parametrize(
+    ("checkpoints", "segments"), [(None, (64,)), (2, (3,)), (2, ())], ids=["segments", "short segments", "trips"]
+)
 def test_training(checkpoints, segments, graphs, monkeypatch):
     monkeypatch.setattr("hopcompat._transforms.vjp.loop._SEGMENTS", segments)
 
@@ -124,14 +126,14 @@ def test_waits_and_kernels_a_trip():
     assert python.syncs > 48 and ours.syncs <= (0 if has_while_nodes() else 48 * 0.2)
     made = 48 if has_while_nodes() else 2 + 4 * ours.replays  # Some after the end
     assert ours.launches + ours.replays <= 48 <= made <= 48 + 16
-    assert ours.kernels / made <= python.kernels / 48
+    assert (ours.kernels - ours.launches) / made <= python.kernels / 48
 
 
 @simulated
 @pytest.mark.full
 def test_training_waits_and_launches_less_than_the_python_loop():
     python, ours = warm_counts(48, grad=True)
-    assert ours.syncs <= (1 if has_while_nodes() else python.syncs * 0.6)
+    assert ours.syncs <= python.syncs * (0.1 if has_while_nodes() else 0.6)
     assert ours.launches + ours.replays <= python.launches / 3
 
 

@@ -102,13 +102,14 @@ struct HostCall {
     }
 
     // Nothing may change during a capture, so the results' types come from a run on other memory. Indices are zero
-    // there, and a matrix is the identity, which every operator accepts.
+    // there, a condition holds and a matrix is the identity, which every operator accepts.
     Stack scratch_arguments() const {
         Stack scratch;
         for (const IValue& argument : arguments) {
             scratch.push_back(map_tensors(argument, [&](const Tensor& tensor) {
                 if (is_number(tensor)) return tensor;
                 Tensor blank = tensor.clone().zero_();
+                if (named("_assert_async")) return blank.fill_(1);
                 if (named("linalg") && blank.dim() > 1) blank.diagonal(0, -2, -1).fill_(1);
                 return named("linalg") && blank.scalar_type() == at::kInt ? blank.fill_(1) : blank;  // pivots
             }));

@@ -5,6 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from functools import partial
 
+import torch
+from torch import Tensor
+
 from hopcompat._backends.copies import copies_of, copy_all
 from hopcompat._backends.inductor import cuda_graphs, replay
 from hopcompat._backends.inductor.proof import Footprint
@@ -144,6 +147,13 @@ def _copy(targets: Tensors, values: Tensors) -> None:
 
 
 def _move(homes: Tensors, values: Tensors) -> None:
-    """As `_copy`, for carries that may have changed places."""
+    """As `_copy`, for carries that may have changed places. As bytes, all dtypes are copied by one kernel."""
     taken = set(map(id, homes))
-    _copy(homes, [v.clone() if id(v) in taken and v is not home else v for home, v in zip(homes, values)])
+    values = [
+        value.clone() if id(value) in taken and value is not home else value for home, value in zip(homes, values)
+    ]
+    _copy([*map(_as_bytes, homes)], [*map(_as_bytes, values)])
+
+
+def _as_bytes(dense: Tensor) -> Tensor:
+    return dense.as_strided((dense.numel(),), (1,)).view(torch.uint8)
