@@ -54,6 +54,31 @@ def ddp_equals_the_python_loop(operator):
         assert_same((gradients(ours, ()), state(ours)), (gradients(theirs, ()), state(theirs)))
 
 
+def routed(m, x):
+    def step(h, row):
+        h = m.ops.cond(row.sum() > 50, m.rare, m.usual, (h + row,)).tanh()
+        return m.ops.cond(row.sum() > 500, m.never, torch.sin, (h,)), None
+
+    return m.ops.scan(step, x[0], x)[0]
+
+
+def ddp_leaves_an_unused_parameter_none(target):
+    """One expert runs in no process. Another runs in one of them, on the second step."""
+    model = Fn(routed, **{name: nn.Linear(3, 3) for name in ("usual", "rare", "never")})
+    ours, theirs = (DistributedDataParallel(each, find_unused_parameters=True) for each in (model, reference(model)))
+    function, _ = prepare(ours, (), target)
+    with lowerings() as seen:
+        for step in range(3):
+            x = own_data(4, 3).detach()
+            x[2] += 30 * (step == 1 and dist.get_rank() == 1)
+            for wrapped, call in ((ours, function), (theirs, theirs)):
+                wrapped.zero_grad()
+                call(x).pow(3).sum().backward()
+            assert_same(gradients(ours, ()), gradients(theirs, ()))
+            assert model.never.weight.grad is None and (model.rare.weight.grad is None) == (step != 1)
+    assert seen
+
+
 def run(model, args, target, grad=True):
     """The outputs, state and gradients after two calls, each of which took the target's path."""
     args = to(args, "cpu")
@@ -241,6 +266,7 @@ def the_manual_s_example_runs():
 def test_a_sample_of_everything(in_two_processes):
     in_two_processes(
         (ddp_equals_the_python_loop, "while_loop"),
+        (ddp_leaves_an_unused_parameter_none, "lowered"),
         (collectives_equal_the_python_loop, "lowered"),
         (gradients_equal_the_python_loop, "while_loop", "lowered"),
         (an_unused_output_gives_no_gradient,),
@@ -254,6 +280,7 @@ def test_ddp_and_fully_shard(in_two_processes):
     in_two_processes(
         *[(ddp_equals_the_python_loop, operator) for operator in ("scan", "scan_layers")],
         *[(a_stack_is_sharded_as_a_whole, target) for target in ("lowered", "tuned")],
+        (ddp_leaves_an_unused_parameter_none, "tuned"),
         (the_manual_s_example_runs,),
     )
 
