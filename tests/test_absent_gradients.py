@@ -165,7 +165,7 @@ def test_a_cotangent_of_zeros_still_gives_python_s_nan(function):
     assert compare(function, [inputs()])[0][1].isnan().all()
 
 
-@pytest.mark.parametrize("function", [overwritten, rejected, until])
+@pytest.mark.parametrize("function", [overwritten, rejected, pytest.param(until, marks=pytest.mark.full)])
 def test_a_gradient_penalty(function):
     def penalized(x, w, v):
         loss = function(x, w, v)

@@ -202,7 +202,7 @@ class Observed(nn.Module):
 def each_trip(m, x):
     h = x[0]
     for row in x:
-        h = Observe.apply(h, m) * m.w + row
+        h = Observe.apply(Scaled.apply(h, m), m) * m.w + row
     return h
 
 
@@ -214,6 +214,19 @@ def some_trips(m, x):
             h = Observe.apply(h * m.w, m)
         h = h + row
     return h + last
+
+
+class Scaled(torch.autograd.Function):
+    """Reads what `Observe` writes."""
+
+    @staticmethod
+    def forward(ctx, x, module):
+        ctx.module = module
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient * ctx.module.amax.cos(), None
 
 
 def nested_trips(m, x):

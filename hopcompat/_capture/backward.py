@@ -3,16 +3,21 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterable, Iterator, Sequence
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
+from typing import Any
 
 from torch import Tensor
 from torch.autograd.graph import Node as AutogradNode
 from torch.fx import Node
+from torch.overrides import TorchFunctionMode
 
+from hopcompat import _compat
 from hopcompat._capture.session import Session, current_session
 from hopcompat._compat import autograd
 from hopcompat._ir.cotangents import caused_by
+from hopcompat._ir.tracer import map_tensors
 
 Optionals = tuple[Tensor | None, ...]
 
@@ -51,11 +56,35 @@ def noting_causes(session: Session, nodes: Sequence[AutogradNode], cotangents: I
             if autograd.function_of(node) is None:
                 stack.callback(node.register_hook(partial(causes.after, False)).remove)
             elif is_user_s(node):
+                if "torch_xla" in sys.modules:
+                    stack.enter_context(autograd.wrapped(node, partial(_with_stand_ins, session)))
                 stack.callback(node.register_prehook(causes.before_custom).remove)
                 stack.callback(node.register_hook(partial(causes.after, True)).remove)
         _differentiating.add(session)
         stack.callback(_differentiating.remove, session)
         yield
+
+
+def _with_stand_ins(session: Session, backward: Callable[..., object], *cotangents: object) -> object:
+    """No torch function mode is on in backward. torch_xla would then write a stand-in into the user's own tensor."""
+    with _StandIns(session):
+        return backward(*cotangents)
+
+
+class _StandIns(TorchFunctionMode):
+    def __init__(self, session: Session) -> None:
+        super().__init__()
+        self._session = session
+
+    def __torch_function__(
+        self, func: Callable[..., object], types: object, args: Any = (), kwargs: Any = None
+    ) -> object:
+        if not self._session.internal and current_session() is self._session:
+            args, kwargs = map_tensors(self._lift, (args, kwargs))
+        return func(*args, **(kwargs or {}))
+
+    def _lift(self, tensor: Tensor) -> Tensor:
+        return tensor if _compat.is_fake(tensor) else self._session.lift(tensor)
 
 
 class _Causes:

@@ -58,10 +58,25 @@ def applied(session: Session, function: Any, args: Sequence[Any], apply: Callabl
     return result
 
 
-def trace_backwards(session: Session) -> None:
-    """Once the body has returned, since a `backward` may write to what it saved."""
+def trace_backwards(session: Session, state: Sequence[Variable]) -> None:
+    """Once the body has returned, since a `backward` may write to what it saved.
+
+    `state` is what the body's backward is known to write. Any method may read it, and marks cannot hold it.
+    """
+    if not session.marks.pending:
+        return
+    writes = Writes(session)
     while session.marks.pending:
         session.marks.pending.pop(0)()
+    if written := [*state, *writes.take()]:
+        refusal = located(
+            GradientError,
+            f"A `Function` writes to `{written[0].name}` in its backward. A lowered body does that in a plain "
+            "`backward()`, and not with `create_graph` or under a transform.\nUse plain eager mode for those.",
+        )
+        for event in [event for events in session.marks.notes.events.values() for event in events]:
+            if isinstance(event, Applied) and event.backward is not None:
+                event.backward = refusal
 
 
 def _showing_context(function: Any, show: Callable[[tuple[Any, Any]], None]) -> Any:
@@ -105,14 +120,7 @@ class _Call:
     def backward(self, ctx: Any) -> Method | Exception:
         if self.session.marks.is_disturbed:
             return self.refusal("is in a body whose backward writes to what forward made. Write to a `.clone()`")
-        writes = Writes(self.session)
-        method = self._trace(ctx.apply, self.results, self.arguments)
-        for variable in writes.take():
-            return self.refusal(
-                f"writes to `{variable.name}` in its backward. A lowered body does that in a plain `backward()`, and "
-                "not with `create_graph` or under a transform. Use plain eager mode for those"
-            )
-        return method
+        return self._trace(ctx.apply, self.results, self.arguments)
 
     def jvp(self, ctx: Any, saved: tuple[Tensor, ...] | None) -> Method | Exception:
         ctx.saved_for_forward = saved or ()

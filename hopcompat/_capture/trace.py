@@ -352,7 +352,7 @@ class _Run:
                 with session.marks.paused():
                     self._backward(self._roots, self._leaves, self._nodes)
                 state = writes.take()
-            custom.trace_backwards(session)
+            custom.trace_backwards(session, state)
         return state
 
     def carry_backward(self, state: list[Variable]) -> None:

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import sys
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any, ParamSpec, TypeVar, cast
 
@@ -91,6 +93,16 @@ def skip_once(node: Node) -> None:
         return nothing
 
     own.update(apply=skip, apply_boxed=skip)
+
+
+@contextlib.contextmanager
+def wrapped(node: Node, wrapper: Callable[..., object]) -> Iterator[None]:
+    """In here the engine calls `wrapper(backward, *cotangents)` for this custom node."""
+    vars(node)["apply"] = functools.partial(wrapper, node.apply)  # type: ignore[attr-defined]
+    try:
+        yield
+    finally:
+        del vars(node)["apply"]
 
 
 def function_of(node: Node) -> type | None:

@@ -106,6 +106,8 @@ def run_with_gradients(
 ) -> list[Tensor]:
     """`tensors` are those of the call, among which is any state that backward writes."""
     state = {given: [tensors[position] for position in given.sources] for given in part.backward_state}
+    if state and (session := current_session()) is not None:  # No mode would swap them in backward.
+        state = {given: [*map(session.lift, held)] for given, held in state.items()}
     run = _Run(part, runner, length, user_line(), state)
     results = list(Lowered.apply(run, *operands))
     if _compat.runs_for_real():
