@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import FunctionCtx
 
-from hopcompat._capture.closure import Change
+from hopcompat._state.snapshot import Change
 
 
 @dataclass

@@ -10,11 +10,12 @@ from collections.abc import Hashable
 from torch import Tensor
 
 from hopcompat import _compat, _trees
-from hopcompat._capture.closure import MISSING, Change, Closure, Slot
 from hopcompat._capture.numbers import kind_of
 from hopcompat._capture.spans import codes_in
 from hopcompat._errors import GROWS, describe
 from hopcompat._results import same_type, sketch
+from hopcompat._state.paths import MISSING, Slot
+from hopcompat._state.snapshot import Change, Snapshot
 
 MOST_MEMOS = 256
 
@@ -116,7 +117,7 @@ def _shown(value: object) -> str:
     return sketch(value) if _has_tensors(value) else describe(value)
 
 
-def is_told_from_stand_in(slot: Slot, closure: Closure) -> bool:
+def is_told_from_stand_in(slot: Slot, closure: Snapshot) -> bool:
     """Whether the user's code says `name is True` or `type(name)`, which would not take a traced number for one."""
     name = slot.key if isinstance(slot.key, str) and slot.key != "cell_contents" else slot.name
     functions = [value for value in closure.objects if isinstance(value, types.FunctionType)]

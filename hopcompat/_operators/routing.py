@@ -119,9 +119,9 @@ def device_of(trees: Sequence[object], functions: Sequence[object]) -> torch.dev
         return _CPU
     if "torch_xla" not in sys.modules and (is_on_host or not _uses_accelerator()()):
         return _CPU
-    from hopcompat._capture.closure import Closure
+    from hopcompat._state.snapshot import Snapshot
 
-    tensors = Closure(functions).tensors
+    tensors = Snapshot(functions).tensors
     with _compat.disable_torch_function():
         device = next((tensor.device for tensor in tensors if not tensor.is_cpu and not tensor.is_meta), _CPU)
         # A Python loop over closed-over XLA tensors would be unrolled into the lazy graph.

@@ -98,10 +98,10 @@ def explain(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Explanation:
 
     A body that cannot be lowered raises the `HopCompatError` that says why, also where `torch.compile` would hide it.
     """
-    from hopcompat._capture.closure import Closure
     from hopcompat._capture.session import Scope
     from hopcompat._capture.trace import capture
     from hopcompat._ir import tracer
+    from hopcompat._state.snapshot import Snapshot
 
     check_callable(fn, "fn")
     last: dict[str, Any] = {}
@@ -114,7 +114,7 @@ def explain(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Explanation:
             last.update(lowerings=session.inner, refusal=session.refusal)
         return [], None
 
-    closure, note = Closure([fn, args, kwargs], "self"), ""
+    closure, note = Snapshot([fn, args, kwargs], "self"), ""
     # Outside a loop anything goes, so only the loops' own errors count.
     try:
         with outcomes.collecting() as loops:

@@ -15,10 +15,10 @@ import torch
 from torch import Tensor, nn
 
 from hopcompat import _compat, _context, _requirements, _trees
-from hopcompat._capture.closure import Closure
 from hopcompat._compile import compile
 from hopcompat._errors import ArgumentError, fail
 from hopcompat._interop.export import export
+from hopcompat._state.snapshot import Snapshot
 from hopcompat._trees import leaf_names
 
 TARGETS = ("lowered", "compile", "export", "cuda", "xla", "hopcompat.compile")
@@ -75,7 +75,7 @@ def run(module: nn.Module, args: Any, kwargs: Any, target: str, grad: bool) -> O
 
 def _copy(module: nn.Module) -> nn.Module:
     # `deepcopy` refuses a tensor that is no leaf, such as the weight that `weight_norm` leaves behind.
-    memo: dict[int, Any] = {id(t): t.detach().clone() for t in Closure([module]).tensors if not t.is_leaf}
+    memo: dict[int, Any] = {id(t): t.detach().clone() for t in Snapshot([module]).tensors if not t.is_leaf}
     twin = copy.deepcopy(module, memo)
     own = {id(inner) for inner in module.modules()}
     for name, inner in twin.named_modules():
