@@ -61,7 +61,7 @@ def capture_with_assignments(
     findings = Findings() if session is None else session.scope.findings.of_inner((call.kind, user_line()))
     expected, findings.carried = findings.carried, []
     while True:
-        places.closure = closure = Closure(call.functions if names is None else ())
+        places.closure = closure = Closure(call.functions if names is None else (), earlier=places.closure)
         # Torch's operators take no symbolic float, so it travels as a number that might change.
         places.expect([*expected, *(Change(slot.name, slot.get(), slot.get(), slot) for slot in closure.floats)])
         extended, expected = places.extended(), []
@@ -88,7 +88,8 @@ def _capture(call: Call, scope: Scope, closure: Closure) -> Captured | list[Chan
             raise _Changed(changes)
 
     try:
-        return capture(call, scope, review)
+        with closure.watching(may_peel=call.repeats and not _compat.is_tracing()):
+            return capture(call, scope, review)
     except _Changed as found:
         closure.restore()
         return found.changes

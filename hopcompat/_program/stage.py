@@ -24,6 +24,7 @@ from hopcompat._program.program import Arguments, Input, Part, Program
 from hopcompat._program.regions import with_regions
 from hopcompat._program.sizes import Sizes
 from hopcompat._results import Layout, split
+from hopcompat._state.footprint import unwatched
 from hopcompat._transforms.vjp import Plan, make_plan
 from hopcompat._transforms.vjp.masking import notes_in
 
@@ -61,6 +62,7 @@ class Staged(NamedTuple):
         return not set(map(id, self.scanned)).isdisjoint(map(id, self.touched))
 
 
+@unwatched
 def stage(call: Call, names: dict[int, str] | None = None, sizes: Sizes | None = None) -> Staged:
     """Dynamo gives `names` to its graph's tensors, by id. With `sizes` the program is to be kept and compiled.
 

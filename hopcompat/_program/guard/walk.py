@@ -2,22 +2,22 @@
 
 from __future__ import annotations
 
-import array
+import builtins
 import collections
 import enum
+import operator
 import sys
 import types
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any
 
-import numpy as np
 from torch import Tensor, nn
 
 from hopcompat import _compat
 from hopcompat._capture.forms import Form
 from hopcompat._program.guard import comparisons
 from hopcompat._program.guard.comparisons import is_value
-from hopcompat._program.guard.source import Source
+from hopcompat._program.guard.source import Source, Unguardable
 from hopcompat._program.guard.tensors import Tensors
 from hopcompat._program.sizes import Sizes
 from hopcompat._state import paths
@@ -26,8 +26,6 @@ from hopcompat._state.origins import is_users
 from hopcompat._state.paths import MISSING, Child, Kind
 
 _BY_EQUALITY = (int, float, complex, str, bytes, enum.Enum, type, types.ModuleType)
-# Of state that is no Python object, a body can read these without changing them.
-_BUFFERS = (np.ndarray, bytearray, array.array)
 _BOOKKEEPING = frozenset(vars(nn.Module())) - {"training", *_compat.MODULE_TABLES}
 _ROOT = "an argument"
 
@@ -98,7 +96,11 @@ class Walk:
                 self._class(value)
             elif isinstance(value, types.ModuleType):
                 self._module(value, name, via)
+            elif isinstance(value, enum.Enum) and self._is_new(value):
+                self._members_of(f"{source.constant(value)}.__dict__", vars(value), name, self._names.__contains__)
             return
+        if isinstance(value, (operator.attrgetter, operator.methodcaller)) and not self._everything:
+            raise Unguardable("its body reads an attribute that it does not name")
         has_no_identity = type(value) in (tuple, types.MethodType, types.BuiltinMethodType)
         if (variable := source.keep(code, label) if has_no_identity else source.load(code, value, label)) is None:
             if id(value) in self._partial:
@@ -107,6 +109,7 @@ class Walk:
         source.require(f"type({variable}) is {source.constant(type(value))}", label)
         self._class(type(value))
         children = paths.children(value)
+        self._descriptors(variable, value, name, has_others=bool(children))
         if isinstance(value, Tensor):
             self._tensor(variable, value, name)
         elif isinstance(value, types.FunctionType):
@@ -115,8 +118,8 @@ class Walk:
                 children = [child for child in children if child.kind is Kind.ATTRIBUTES]
             else:
                 source.require(f"{variable}.__globals__ is {source.constant(value.__globals__)}", label)
-        elif not children or (children[0].kind is Kind.STATE and not isinstance(value, _BUFFERS)):
-            self._opaque(variable, value, name)
+        elif not children or (children[0].kind is Kind.STATE and not isinstance(value, paths.BUFFERS)):
+            source.require_equal(variable, value, label)
             return
         elif any(child.kind in (Kind.ATTRIBUTES, Kind.FIELD) for child in children):
             source.keep_distinct(variable)
@@ -139,10 +142,10 @@ class Walk:
                 self._attributes(code, owner, value, name)
         elif kind is Kind.MEMO:
             self._memo(code, value, name)
-        elif kind is Kind.STATE:
-            self._source.require(f"state_of({code}) == {self._source.constant(paths.state_of(value))}", f"`{name}`")
-        else:
+        elif kind is not Kind.STATE:
             self._container(code, value, name, via)
+        elif isinstance(value, paths.BUFFERS):
+            self._source.require(f"state_of({code}) == {self._source.constant(paths.state_of(value))}", f"`{name}`")
 
     # What is the same object in every call
 
@@ -160,6 +163,8 @@ class Walk:
             elif (not is_torchs or _compat.is_layer_setting(key)) and self._is_new(namespace, key):
                 self._child(f"{source.fixed(namespace)}[{key!r}]", namespace[key], prefix + key, namespace, key, key)
         absent = [key for key in names if key not in namespace and not is_torchs and self._is_new(namespace, key)]
+        for key in [key for key in absent if is_value(vars(builtins).get(key, MISSING))]:
+            self._child(f"{source.fixed(vars(builtins))}[{key!r}]", vars(builtins)[key], key)
         if absent := [key for key in absent if not key.startswith("__")]:
             keys = f"{source.fixed(namespace)}.keys()"
             source.require(
@@ -222,12 +227,12 @@ class Walk:
             else:
                 self._child(f"{held}.cell_contents", value, name, cell, "cell_contents", name if is_named else None)
 
-    def _opaque(self, variable: str, value: object, name: str) -> None:
-        """An extension's object shows its state through descriptors."""
-        self._source.require_equal(variable, value, f"`{name}`")
-        for owner in [owner for owner in type(value).__mro__ if is_users(owner.__module__)]:
-            for key in sorted(self._names & vars(owner).keys()):
-                if hasattr(vars(owner)[key], "__set__") and not key.startswith("__"):
+    def _descriptors(self, variable: str, value: object, name: str, has_others: bool) -> None:
+        """An extension's object shows its state through these. A property runs Python, unless nothing else does."""
+        kinds = (types.GetSetDescriptorType, types.MemberDescriptorType, *([] if has_others else [property]))
+        for members in [vars(owner) for owner in type(value).__mro__ if is_users(owner.__module__)]:
+            for key in sorted(self._names & members.keys()) if "__slots__" not in members else ():
+                if isinstance(members[key], kinds) and not key.startswith("__"):
                     self._child(f"field({variable}, {key!r})", paths.field(value, key), f"{name}.{key}")
 
     def _memo(self, variable: str, function: object, name: str) -> None:
@@ -235,6 +240,7 @@ class Walk:
         if entries := paths.memo_entries(function):
             found = self._source.keep(f"memo_entries({variable})", f"the cache of `{name}`")
             for key, result in entries.items():
+                self._keys += map(id, key if isinstance(key, (tuple, list)) else [key])
                 self._child(f"{found}[{self._source.constant(key)}]", result, f"{name}()")
 
     def _container(self, variable: str, value: Any, name: str, via: str | None) -> None:
