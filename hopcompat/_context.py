@@ -34,6 +34,10 @@ class _Switches(threading.local):
         self.transformed = False
         # Every loop stops after this many trips. `check` finds where a difference begins this way.
         self.most_trips: int | None = None
+        # Whether new programs are compared with Python. Tests of the tracer alone switch it off.
+        self.validates = True
+        # Whether validation is running the user's code
+        self.in_sandbox = False
         # `hopcompat.export` turns assignments to buffers into writes itself, once nothing can read the old value.
         self.follows_assignments = False
         # Symbolic tracing has `diversion(operator, args, kwargs)` called in the place of each operator.

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import functools
+import time
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
@@ -44,11 +45,13 @@ def export(
     """
     from hopcompat._backends.stock.export import is_for_onnx
     from hopcompat._capture.closure import Closure, kept_by_classes
+    from hopcompat._interop.export_validation import validate
 
     if not isinstance(module, nn.Module):
         fail(ArgumentError, f"`module` is a {describe(module)}. Call it from the `forward` of an `nn.Module`.")
     if not isinstance(args, (tuple, list)):
         fail(ArgumentError, f"`args` must be a tuple, but it is a {describe(args)}. Write `(x,)` for one argument.")
+    start = time.perf_counter()
     snapshot = Closure([module, *kept_by_classes(module)])
     lost: list[tuple[Change, str]] = []
     try:
@@ -68,10 +71,11 @@ def export(
     if not is_for_onnx():
         keep_from_folding(program)
         warn_of_inlining(program)
-    if not _has_write_in_dead_code(program):
-        return program
-    _detach_into_no_grad(program)
-    return functional(program)
+    if _has_write_in_dead_code(program):
+        _detach_into_no_grad(program)
+        program = functional(program)
+    validate(program, module, args, kwargs or {}, time.perf_counter() - start)
+    return program
 
 
 # Layers that read a tensor's value in Python

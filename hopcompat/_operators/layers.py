@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -10,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from hopcompat import _context
-from hopcompat._call import Call, Request, Tree
+from hopcompat._call import Call, Function, Request, Tree
 from hopcompat._compat import distributed, pytree
 from hopcompat._errors import ArgumentError, HopCompatError, describe, fail, warn
 from hopcompat._operators import layer_call
@@ -133,10 +134,23 @@ def _request(layers: list[Layer], start: int, apply: Apply, carry: Carry, device
         _refuse_sharded(layers)
         return first_loop(Stack(tuple(layers[start:]), apply, carry, device, example, tracing), start)
 
+    def trip(group: list[Layer], state: list[Tensor], _: list[Tensor]) -> tuple[list[Tensor], None]:
+        (x,) = carry.pack(state)
+        for layer in group:
+            x = apply(layer, x)
+        return carry.unpack((x,)), None
+
+    def trips_of(finish: Any) -> list[Function]:
+        end, period = start + finish.applied.layers, finish.applied.period
+        return [functools.partial(trip, layers[first : first + period]) for first in range(start, end, period)]
+
+    def build() -> Call:
+        from hopcompat._program.validation.calls import StackCall
+
+        return StackCall("scan", "scan_layers", [], carry.tensors, capture=capture, trips_of=trips_of)
+
     body = type(layers[start]).forward if isinstance(layers[start], nn.Module) else layers[start]  # type: ignore[attr-defined]
-    return Request(
-        body, (start, tuple(layers), apply, carry.given), lambda: Call("scan", "scan_layers", [], capture=capture)
-    )
+    return Request(body, (start, tuple(layers), apply, carry.given), build)
 
 
 def _refuse_sharded(layers: list[Layer]) -> None:

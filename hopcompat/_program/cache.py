@@ -5,6 +5,8 @@ from __future__ import annotations
 import contextlib
 import functools
 import sys
+import time
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -12,15 +14,18 @@ from torch import Tensor
 
 from hopcompat._backends.compilers import Compiler, interpreted
 from hopcompat._call import Call, Request, Tree
+from hopcompat._context import switches
 from hopcompat._errors import warn_uncompiled
 from hopcompat._ir.records import Count
 from hopcompat._ir.tracer import lock
+from hopcompat._program.autograd import Runner
 from hopcompat._program.compiled import Bound, CompiledPart
 from hopcompat._program.execute import execute
 from hopcompat._program.guard import Guard, Match, Unguardable, make_guard
 from hopcompat._program.program import Program
 from hopcompat._program.sizes import History, Sizes
 from hopcompat._program.stage import stage
+from hopcompat._program.validation import Inconclusive, Mismatch, Validation
 from hopcompat._state import footprint
 from hopcompat._state.snapshot import Snapshot
 
@@ -38,6 +43,7 @@ class _Entry:
     length: Count
     index: torch.device
     is_lazy: bool  # on XLA
+    validation: Validation
     born: int = 0  # in which call of the compiled function
     parts: list[CompiledPart] = field(default_factory=list)
     is_compiled: bool = False
@@ -46,9 +52,10 @@ class _Entry:
     def build(self, compiler: Compiler) -> None:
         self.parts = [CompiledPart(part, self.index, self.sizes, self.length, compiler) for part in self.program.parts]
         self.is_compiled = compiler is not interpreted
+        self.validation.start_over(compiler)
 
-    def run(self, match: Match) -> tuple[list[Tensor], Tree]:
-        results = execute(self.program, match.arguments, [Bound(part, match.sizes) for part in self.parts])
+    def run(self, match: Match, runners: Sequence[Runner] = ()) -> tuple[list[Tensor], Tree]:
+        results = execute(self.program, match.arguments, runners or [Bound(part, match.sizes) for part in self.parts])
         if self.is_lazy:  # State would otherwise hold a graph that grows with every call.
             sys.modules["torch_xla"].sync()
         return results
@@ -61,6 +68,7 @@ class _Site:
     entries: list[_Entry] = field(default_factory=list)  # Replaced and never changed, so reading needs no lock.
     history: History = field(default_factory=dict)
     sees_length: bool = False  # If so, a scan's length is a size like any other.
+    is_fixed: bool = False  # whether its programs get no symbols, because one that had some was wrong
     has_warned: bool = False
 
     def find(self, given: tuple[object, ...]) -> tuple[_Entry, Match] | str:
@@ -76,6 +84,9 @@ class _Site:
     def put_first(self, entry: _Entry) -> None:
         if entry not in self.entries[:1]:
             self.entries = [entry, *(other for other in self.entries if other is not entry)][:MOST_PROGRAMS]
+
+    def drop(self, entry: _Entry) -> None:
+        self.entries = [other for other in self.entries if other is not entry]
 
     def warn(self, label: str, cause: str) -> None:
         if not self.has_warned:
@@ -97,6 +108,8 @@ class Programs:
         site = self._site(request.body)
         found = site.find(request.given)
         if isinstance(found, str) or not found[0].is_compiled:
+            if switches.in_sandbox:
+                raise Inconclusive("The body calls a compiled function.")
             with lock:
                 try:
                     found = self._prepare(site, request)
@@ -107,7 +120,22 @@ class Programs:
             found[0].is_reused = True
         entry, match = found
         site.put_first(entry)
+        if match.sizes != entry.validation.sizes and entry.validation.is_due(match.sizes):
+            return self._validated(site, request, entry, match)
         return entry.run(match)
+
+    def _validated(self, site: _Site, request: Request, entry: _Entry, match: Match) -> tuple[list[Tensor], Tree]:
+        """Runs a program that is not trusted yet. If it is wrong, it is dropped before it has changed anything."""
+        validation = entry.validation
+        try:
+            with validation.of(request, match, entry.parts) as runners:
+                return entry.run(match, runners)
+        except Mismatch:
+            site.drop(entry)
+            if site.is_fixed or not validation.may_blame_symbols:
+                raise
+        site.is_fixed = True
+        return self.call(request)
 
     def _site(self, body: object) -> _Site:
         while isinstance(body, functools.partial):
@@ -144,7 +172,7 @@ class Programs:
 
     def _stage(self, site: _Site, request: Request, call: Call, compiler: Compiler) -> _Entry:
         closure = Snapshot(request.given)
-        is_fixed = self._dynamic is False or any(tensor.device.type == "xla" for tensor in closure.tensors)
+        is_fixed = site.is_fixed or self._dynamic is False or any(t.device.type == "xla" for t in closure.tensors)
         for with_numbers in () if is_fixed else (True, False):
             sizes = Sizes()
             sizes.open_shapes(closure, site.history, () if site.sees_length else call.xs, bool(self._dynamic))
@@ -158,6 +186,7 @@ class Programs:
 
 
 def _entry(site: _Site, request: Request, call: Call, sizes: Sizes, compiler: Compiler, is_fixed: bool) -> _Entry:
+    start = time.perf_counter()
     with footprint.recording() as ran, sizes.standing_in():
         staged = stage(call, sizes=sizes)
     if (sizes.numbers and ran.uses.tests_for_int) or (sizes.symbols and (ran.sees_symbol or ran.uses.reads_strides)):
@@ -182,7 +211,9 @@ def _entry(site: _Site, request: Request, call: Call, sizes: Sizes, compiler: Co
         length,
         call.index_device,
         any(i.spec.device.type == "xla" for i in staged.program.inputs),
+        Validation(staged, sizes, hidden),
     )
     entry.build(compiler)
+    entry.validation.allow_for(time.perf_counter() - start)
     sizes.forget_the_call()
     return entry

@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 import contextlib
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-import torch
-from torch import Tensor, nn
+from torch import nn
 
 from hopcompat import _context, _requirements
 from hopcompat._errors import ArgumentError, SetupError, describe, fail
@@ -18,15 +16,6 @@ from hopcompat._tools import table
 if TYPE_CHECKING:
     from hopcompat._tools.targets import Outcome
 
-# Relative tolerances. The absolute one is a tenth. Integers and booleans must be equal.
-_TOLERANCES = {
-    torch.float64: 1e-7,
-    torch.complex128: 1e-7,
-    torch.float32: 1e-3,
-    torch.complex64: 1e-3,
-    torch.float16: 1e-2,
-    torch.bfloat16: 5e-2,
-}
 _MOST_TRIPS = 2**20
 
 
@@ -112,7 +101,8 @@ def check(
         fail(ArgumentError, f"`targets` is {list(targets)}. Choose one or more of {list(TARGETS)}.")
 
     def outcome(target: str) -> Outcome:
-        return run(module, args, kwargs or {}, target, grad)
+        with _context.setting(validates=False):  # A difference belongs in the report.
+            return run(module, args, kwargs or {}, target, grad)
 
     if "xla" in targets and not absence("xla"):
         # Autograd counts the devices at its first backward, which may be the reference's.
@@ -140,6 +130,8 @@ def check(
 
 
 def _compare(target: str, actual: Outcome, expected: Outcome, rtol: float | None, atol: float | None) -> Row:
+    from hopcompat._program.validation.comparison import difference
+
     row = Row(target, "match")
     for part in ("buffers", "outputs", "gradients"):
         ours, theirs = getattr(actual, part), getattr(expected, part)
@@ -147,30 +139,12 @@ def _compare(target: str, actual: Outcome, expected: Outcome, rtol: float | None
             continue
         largest = 0.0
         for name in theirs if part == "buffers" else {**theirs, **ours}:
-            difference, close = _difference(ours.get(name), theirs.get(name), rtol, atol)
-            largest = max(largest, difference)
+            size, close = difference(ours.get(name), theirs.get(name), rtol, atol)
+            largest = max(largest, size)
             if not close and row.first_tensor is None:
                 row.status, row.first_tensor = "mismatch", name
         setattr(row, part, largest)
     return row
-
-
-def _difference(a: Any, b: Any, rtol: float | None, atol: float | None) -> tuple[float, bool]:
-    if not isinstance(a, Tensor) or not isinstance(b, Tensor):
-        same = type(a) is type(b) and a == b
-        return (0.0 if same else math.inf), same
-    if a.shape != b.shape or a.dtype != b.dtype:
-        return math.inf, False
-    if not a.numel():
-        return 0.0, True
-    wide = torch.complex128 if a.is_complex() else torch.float64
-    equal = (a == b) | (a.isnan() & b.isnan())
-    difference = (a.to(wide) - b.to(wide)).abs().nan_to_num(math.inf, math.inf).masked_fill(equal, 0).max().item()
-    if a.dtype not in _TOLERANCES:
-        return difference, bool(equal.all())
-    default = _TOLERANCES[a.dtype]
-    limits = (default if rtol is None else rtol), (default / 10 if atol is None else atol)
-    return difference, torch.allclose(a.to(wide), b.to(wide), *limits, equal_nan=True)
 
 
 def _locate(row: Row, again: Callable[[], Row]) -> None:

@@ -6,6 +6,7 @@ decompose  ->  loop passes  ->  graphs, records and rules  ->  source  ->  toolc
 from __future__ import annotations
 
 import sys
+import weakref
 from collections.abc import Sequence
 
 import sympy
@@ -26,16 +27,25 @@ from hopcompat._ir.optimize import optimized
 from hopcompat._ir.records import Branch, Size, all_nodes, inputs, outputs, spec
 from hopcompat._ir.sizes import is_unknown
 
-__all__ = ["Compiled", "compile_graph", "suits", "torch_calls"]
+__all__ = ["Compiled", "code_of", "compile_graph", "suits", "torch_calls"]
 
 aten = torch.ops.aten
+
+_code: weakref.WeakKeyDictionary[Graph, weakref.ref[Compiled]] = weakref.WeakKeyDictionary()
 
 
 def compile_graph(graph: Graph, symbols: Sequence[sympy.Symbol]) -> Compiled:
     """The sizes in `graph` are expressions over `symbols`, which belong to the active fake mode."""
     code, operands, results = _written(graph)
     text = source(code, [view.buffer for view in operands + results if view.buffer is not None])
-    return Compiled(toolchain.load(text), code, list(symbols), operands, results)
+    compiled = Compiled(toolchain.load(text), code, list(symbols), operands, results)
+    _code[graph] = weakref.ref(compiled)
+    return compiled
+
+
+def code_of(graph: Graph) -> Compiled | None:
+    """What `compile_graph` has made of this graph, if that is still in use."""
+    return _code[graph]() if graph in _code else None
 
 
 def torch_calls(graph: Graph) -> list[str]:

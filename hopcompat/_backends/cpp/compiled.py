@@ -48,7 +48,7 @@ class Compiled:
         results: list[View],
     ) -> None:
         self._entry, self._errors = _ENTRY(("run", library)), code.errors
-        self._pack = struct.Struct(f"{4 + len(code.dims.given) + len(operands) + len(results)}q").pack
+        self._pack = struct.Struct(f"{5 + len(code.dims.given) + len(operands) + len(results)}q").pack
         self.torch_calls = call_names(code)
         dims, calls = code.dims, code.calls
 
@@ -68,13 +68,15 @@ class Compiled:
 
         self._sized = sized
 
-    def __call__(self, operands: Sequence[Tensor], sizes: Sequence[int]) -> list[Tensor]:
+    def __call__(self, operands: Sequence[Tensor], sizes: Sequence[int], trip_limit: int = -1) -> list[Tensor]:
+        """A while loop that ends the graph stops after `trip_limit` trips, unless that is negative."""
         words, expected, types, calls = self._sized(*sizes)
         tensors = [_plain(operand, *like) for operand, like in zip(operands, expected, strict=True)]
         results = [_empty(*like) for like in types]
         start, *others = _openmp()
         addresses = [tensor.data_ptr() for tensor in tensors + results]
-        packed = self._pack(torch.get_num_threads() if start else 1, start, *others, *words, *addresses)
+        threads = torch.get_num_threads() if start else 1
+        packed = self._pack(threads, start, *others, trip_limit, *words, *addresses)
         if calls:
             kept: dict[BoundCall, object] = {}
             with _compat.disable_autocast():

@@ -36,7 +36,11 @@ def write_record(frame: Frame, node: Node, operands: list[Value]) -> Sequence[Va
         )
     xs, constants = operands[record.carries :][: record.xs], operands[record.carries + record.xs :]
     if not xs:
-        with code.scope(f"while (*({address(homes[0])}))", repeats=True):
+        test, left = f"*({address(homes[0])})", code.variable()
+        # The limit is for the program's own loop. One that was hoisted out of that comes before it.
+        is_own = len(code.scopes) == 1 and node is [other for other in node.graph.nodes if other.target is nested][-1]
+        header = f"for (long {left} = trip_limit; {left} && {test}; --{left})" if is_own else f"while ({test})"
+        with code.scope(header, repeats=True):
             code.add("", homes, homes)
             write_graph(code, record.step, [*homes, *constants], homes, [], write_record)
         return homes

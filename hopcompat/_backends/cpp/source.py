@@ -15,9 +15,10 @@ from hopcompat._backends.cpp.values import Buffer, memory_type
 
 
 def source(code: Code, tensors: Sequence[Buffer]) -> str:
-    """The entry point takes words: the four of `Threads`, the given variables, and the addresses of `tensors`."""
-    words = (f"words[{number}]" for number in itertools.count(4))
-    lines = [f"const long {symbol} = {next(words)};" for symbol in code.dims.given.values()]
+    """The entry point takes words: four for `Threads`, the trip limit, the given variables and the addresses."""
+    words = (f"words[{number}]" for number in itertools.count(5))
+    lines = ["const long trip_limit = words[4];"]
+    lines += [f"const long {symbol} = {next(words)};" for symbol in code.dims.given.values()]
     lines += [_pointer(buffer, next(words)) for buffer in tensors]
     lifetimes = {buffer: span for buffer, span in _lifetimes(code.scopes[0]).items() if buffer not in tensors}
     sizes, slots = _slots(lifetimes, code.bounds)
