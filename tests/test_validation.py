@@ -18,11 +18,13 @@ from torch.fx.node import map_aggregate
 import hopcompat as hc
 from hopcompat import _context
 from hopcompat._backends.cpp.rules import pointwise, reductions
+from hopcompat._capture.numbers import Number
 from hopcompat._capture.variables import Role, Trace
 from hopcompat._interop import export_validation
 from hopcompat._ir.records import Size
 from hopcompat._program import cache, stage, validation
 from hopcompat._program.validation import code, sandbox
+from hopcompat._roll import slices
 from hopcompat._state.snapshot import Snapshot
 
 aten = torch.ops.aten
@@ -214,6 +216,55 @@ def test_the_switch_leaves_the_tracer_alone():
     model, xs = Loops(), randn(8, 3, 4)
     with recording(aten.sin.default, aten.cos.default), _context.setting(validates=False):
         assert_same(compiled(Loops.outputs)(model, xs), xs.cos())
+
+
+def wraps_around(xs):
+    h = xs[0]
+    for t in range(len(xs)):
+        h = h + (t - 5) % 3
+    return h
+
+
+def collects(xs):
+    out = []
+    for t in range(len(xs) - 1):
+        if xs[t].sum() < 100:
+            out.append(xs[t] * 2)
+    return torch.stack(out)
+
+
+def halves(xs):
+    h = xs[0].abs() + 8
+    while h.max() > 1:
+        h = h - 0.5
+    return h
+
+
+def shifted_rows():
+    original = slices.Rows
+    return mock.patch.object(slices, "Rows", lambda packed, at: original(packed.map(lambda t: t.roll(1, 0)), at))
+
+
+def c_remainder():
+    return mock.patch.object(Number, "__mod__", lambda self, other: Number(self.tensor.fmod(other), self.name))
+
+
+@validated
+@pytest.mark.parametrize(
+    ("fault", "loop", "name"),
+    [
+        (c_remainder, wraps_around, "`h`"),
+        (shifted_rows, collects, r"`out\[-1\]`"),
+        (lambda: recording(aten.sub.Tensor, aten.add.Tensor), halves, "h"),
+    ],
+    ids=["number", "rows", "while"],
+)
+def test_a_rolled_loop_that_differs_stays_python_with_one_warning(fault, loop, name):
+    xs, function = randn(8, 3), compiled(hc.roll(loop))
+    with fault(), pytest.warns(UserWarning, match=f"(?s)stays a Python loop.*differs from Python.*{name}") as seen:
+        results = [function(xs), function(xs)]
+    assert len(seen) == 1
+    assert_same(results, [loop(xs)] * 2)
 
 
 @validated

@@ -187,7 +187,7 @@ class _Loop:
             if plan.is_quiet and not branches.is_traced(self._going):
                 outcomes.note(self._site, None, plan.cause or "")
             else:
-                outcomes.stays_python(self._site, plan.cause or "", self._ends_on_tensor)
+                outcomes.stays_python(self._site, plan.cause or "", self._ends_on_tensor and not plan.is_wrong)
 
         rest = itertools.islice(self._sequence, self._done, None)
         if plan.may_raise:

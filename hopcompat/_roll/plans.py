@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from hopcompat import _compat, _context
 from hopcompat._errors import WRITES_XS, AssumptionError, HopCompatError, StateError
+from hopcompat._program.validation import Mismatch
 from hopcompat._roll import outcomes
 from hopcompat._roll.packing import Differs, Type, Unrollable
 from hopcompat._roll.trips import HasNoTensors, Shared, SharesSlice
@@ -24,6 +25,7 @@ class Plan(NamedTuple):
     zeros: dict[object, dict[str, Type]] | None = None
     cause: str | None = None  # why it stays Python
     is_quiet: bool = False
+    is_wrong: bool = False  # whether it can be rolled, but then differs from Python
     may_raise: bool = False  # whether the cause may be an error that the Python loop raises too
 
 
@@ -47,6 +49,8 @@ def first(values: Sequence[object], may_start_from_zeros: bool) -> Plan:
 def amended(plan: Plan, error: Exception, may_start_from_zeros: bool) -> Plan:
     if isinstance(error, Shared):
         return plan._replace(shared=plan.shared | {error.name})
+    if isinstance(error, Mismatch):
+        return plan._replace(cause=str(error), is_wrong=True)
     if isinstance(error, HasNoTensors):
         return plan._replace(cause=str(error), is_quiet=True)
     writes_row = isinstance(error, StateError) and WRITES_XS.partition("{}")[2] in str(error)

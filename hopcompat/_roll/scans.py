@@ -9,6 +9,8 @@ from torch import Tensor
 
 from hopcompat._call import Call, Request
 from hopcompat._operators.routing import lower
+from hopcompat._program.validation.calls import ListCall
+from hopcompat._roll.eager import named_items
 from hopcompat._roll.packing import Packed
 from hopcompat._roll.sites import Layout
 from hopcompat._roll.variables import shown
@@ -28,7 +30,7 @@ def scan(
         return list(flat(new).tensors), flat(outputs)
 
     def build() -> Call:
-        return Call(
+        return ListCall(
             "scan",
             "scan",
             [flat_step],
@@ -37,6 +39,7 @@ def scan(
             carry_names=_names(carry),
             xs_names=_names(rows),
             fills_lists=True,
+            items_of=lambda outputs: named_items(_split(outputs.tensors, outputs.form)),
         )
 
     final, outputs = lower(Request(body, (step, (*start.tensors, *xs.tensors), carry_layout, row_layout), build))

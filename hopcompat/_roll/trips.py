@@ -12,6 +12,7 @@ from hopcompat import _compat
 from hopcompat._capture.variables import Role
 from hopcompat._roll import aliases, outcomes, zeros
 from hopcompat._roll.branches import choose
+from hopcompat._roll.eager import eager_trip
 from hopcompat._roll.items import Run, as_run, joined
 from hopcompat._roll.packing import BARE_TENSOR, TENSOR, Constant, Differs, Form, Packed, Unrollable, unpack
 from hopcompat._roll.scans import Values
@@ -55,6 +56,8 @@ class Trip:
 
     def __call__(self, carry: State, rows: Values) -> tuple[State, Values]:
         """For each list, the outputs are its new `rows`, their `mask`, and a `holder`: a variable with the last."""
+        if _compat.runs_for_real():  # for validation
+            return eager_trip(self.site, self.body, self.device, self.lists, self.bases, carry, rows["item"])
         if self.blanks:
             self._check_blanks(carry, rows)
         variables = Variables(self.site, self.body, self.device)
