@@ -540,6 +540,22 @@ def test_another_thread_s_writes_stay(look):
     assert_same(actual, steps(start(), lambda: 1.0))
 
 
+def test_a_layer_s_own_writes_are_kept_beside_another_thread():
+    layers, found, over = [nn.Linear(2, 2).to(STOCK_DEVICE) for _ in range(3)], {}, threading.Event()
+    for layer in layers:
+        layer.register_forward_hook(lambda layer, _, y: found.update({layer: y}))
+    (thread := threading.Thread(target=over.wait, daemon=True)).start()
+    try:
+        with hc.lowered(), lowerings() as seen:
+            hc.scan_layers(layers, start())
+    finally:
+        over.set(), thread.join()
+    actual = [found.pop(layer) for layer in layers]
+    nn.Sequential(*layers)(start())
+    assert_same(actual, [found[layer] for layer in layers])
+    assert seen
+
+
 @pytest.mark.parametrize("maxsize", [None, 4])
 @pytest.mark.parametrize("run", [by_operator, hc.roll(steps)], ids=["operator", "rolled"])
 def test_a_cache_gets_the_tensor_of_the_first_trip(run, maxsize):

@@ -29,9 +29,9 @@ class Writers:
     def is_body(self, holder: object, name: str | None = None, is_resized: bool = False) -> bool:
         """Whether the code that ran can have changed `holder`, or its attribute of this name."""
         ran = self._ran
-        if ran is None or ran.is_blind or not (self._has_company or threading.active_count() > 1):
+        if ran is None or ran.is_blind or not ran.codes:  # Nothing is known of the code.
             return True
-        if id(holder) in ran.receivers:
+        if id(holder) in ran.receivers or not (self._has_company or threading.active_count() > 1):
             return True
         if name is not None and name not in ran.uses.stores and not ran.sets_any_name:
             return False
