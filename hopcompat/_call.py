@@ -30,6 +30,25 @@ class Ending(NamedTuple):
     finish: Callable[[Tree, Sequence[object]], Tree]  # It holds nothing of the user's.
 
 
+class Use(NamedTuple):
+    """What the user's code does with a tensor that a loop carries for a variable or an attribute."""
+
+    is_read_later: bool = True
+    is_written_later: bool = False  # in place, by the code after the loop
+    has_other_names: bool = False  # whether the code shows a second name for the tensor that it starts from
+    starts_private: bool = False  # whether nothing else can hold that tensor
+    is_in_object: bool = False  # whether it is part of a list, a dict or a dataclass
+
+
+class References(NamedTuple):
+    """Says that a loop's carries are a Python loop's variables, which hold the user's own tensors and no copies."""
+
+    uses: tuple[Use | None, ...]  # for the first carries; None for a number
+    writes_others_later: bool  # whether the code after the loop writes in place to something else that the loop names
+    settled: int  # how many trips have run in Python since a trace asked for that
+    makes_a_trip: bool
+
+
 @dataclass
 class Call:
     """One use of an operator."""
@@ -55,6 +74,7 @@ class Call:
     ending: Ending | None = None
     note: str = ""  # for `explain`
     fills_lists: bool = False  # whether each `y` of a scan holds a trip's items of a Python list, along dimension 0
+    references: References | None = None
 
     @property
     def trips(self) -> int:

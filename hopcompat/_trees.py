@@ -22,12 +22,16 @@ _Context = tuple[type, tuple[str, ...], tuple[tuple[str, object], ...]]
 class _Fields:
     """Takes a dataclass's place while a tree is flattened. Unflattening gives the dataclass itself."""
 
-    def __init__(self, instance: Any) -> None:
-        names = [field.name for field in dataclasses.fields(instance) if hasattr(instance, field.name)]
-        values = {**{name: getattr(instance, name) for name in names}, **getattr(instance, "__dict__", {})}
+    def __init__(self, instance: Any, is_leaf: Callable[[object], bool] | None) -> None:
+        values = _fields(instance)
         static = {name: value for name, value in values.items() if _is_static(value)}
-        self.children = {name: _opened(value) for name, value in values.items() if name not in static}
+        self.children = {name: _opened(value, is_leaf) for name, value in values.items() if name not in static}
         self.context: _Context = type(instance), tuple(self.children), tuple(static.items())
+
+
+def _fields(instance: Any) -> dict[str, object]:
+    names = [field.name for field in dataclasses.fields(instance) if hasattr(instance, field.name)]
+    return {**{name: getattr(instance, name) for name in names}, **getattr(instance, "__dict__", {})}
 
 
 def _rebuilt(children: Iterable[object], context: _Context) -> object:
@@ -66,7 +70,7 @@ def _opened(tree: Any, is_leaf: Callable[[object], bool] | None = None) -> Any:
 
     if not any([opens(leaf) for leaf in pytree.tree_leaves(tree, is_leaf)]):
         return tree
-    return pytree.tree_map(lambda leaf: _Fields(leaf) if opens(leaf) else leaf, tree, is_leaf=is_leaf)
+    return pytree.tree_map(lambda leaf: _Fields(leaf, is_leaf) if opens(leaf) else leaf, tree, is_leaf=is_leaf)
 
 
 def flatten(tree: Any, is_leaf: Callable[[object], bool] | None = None) -> tuple[list[Any], Any]:
@@ -74,6 +78,13 @@ def flatten(tree: Any, is_leaf: Callable[[object], bool] | None = None) -> tuple
     if any([_is_dataclass(leaf) for leaf in leaves]):
         return pytree.tree_flatten(_opened(tree, is_leaf), is_leaf)
     return leaves, structure
+
+
+def children(node: Any) -> list[Any] | None:
+    """What a container holds directly. None for a leaf."""
+    if _is_dataclass(node):
+        return list(_fields(node).values())
+    return None if pytree.tree_is_leaf(node) else pytree.tree_leaves(node, lambda part: part is not node)
 
 
 def leaves(tree: Any) -> list[Any]:

@@ -15,12 +15,16 @@ from hopcompat._errors import WRITES_XS, StateError, fail
 from hopcompat._ir.strided import Window
 
 
+class WritesRow(StateError):
+    """A body writes to a row of the sequence that it scans."""
+
+
 def check_inputs(variables: Collection[Variable], written: Collection[Variable]) -> None:
     """No written tensor may overlap another that the body touches."""
     by_storage: dict[int, list[tuple[Variable, Tensor]]] = {}
     for variable in variables:
         if variable.role is Role.ROW and variable in written:
-            fail(StateError, WRITES_XS.format(variable.name))
+            fail(WritesRow, WRITES_XS.format(variable.name))
         for tensor in sources(variable) if written else ():
             by_storage.setdefault(_compat.storage_of(tensor), []).append((variable, tensor))
     for group in by_storage.values():
@@ -29,7 +33,7 @@ def check_inputs(variables: Collection[Variable], written: Collection[Variable])
                 if (a in written or b in written) and _overlap(first, second):
                     writer, other = (a, b) if a in written else (b, a)
                     if other.role is Role.ROW:
-                        fail(StateError, WRITES_XS.format(other.name))
+                        fail(WritesRow, WRITES_XS.format(other.name))
                     fail(
                         StateError,
                         f"The body writes `{writer.name}`, which overlaps "

@@ -14,10 +14,12 @@ import torch
 from torch import Tensor
 
 from hopcompat import _compat, _trees
-from hopcompat._call import Call, Function, Tree
+from hopcompat._call import Call, Function, Tree, Use
 from hopcompat._capture import scratch, side_effects
 from hopcompat._capture.closure import MISSING, Change, Closure, Slot
-from hopcompat._capture.forms import Example, Form
+from hopcompat._capture.flow import Aliases
+from hopcompat._capture.identity import Identities
+from hopcompat._capture.numbers import named
 from hopcompat._capture.retraces import Findings
 from hopcompat._capture.session import Scope, current_session
 from hopcompat._capture.trace import Captured, capture
@@ -25,6 +27,7 @@ from hopcompat._capture.variables import Role
 from hopcompat._context import switches
 from hopcompat._errors import FirstTrip, HopCompatError, StateError, TraceError, fail, user_line
 from hopcompat._ir.records import counter_device
+from hopcompat._state.types import TENSOR, Example, Type
 
 # A context in which symbolic sizes have a meaning
 Tracing = Callable[[], contextlib.AbstractContextManager[object]]
@@ -33,7 +36,7 @@ Tracing = Callable[[], contextlib.AbstractContextManager[object]]
 class Assigned(NamedTuple):
     """What a program leaves in one place."""
 
-    form: Form
+    held_type: Type
     results: tuple[int, ...] | None = None  # the positions of its tensors among the results; None if it is carried
 
 
@@ -43,6 +46,7 @@ class WithAssignments(NamedTuple):
     places: list[Slot]
     touched: list[Tensor]  # the closed-over tensors that a function looked at, if only for their shape
     assigned: Sequence[Assigned] = ()  # for each place
+    aliases: Callable[[list[Tensor]], Aliases | None] = lambda _: None  # for the program with these arguments
 
 
 class _Changed(BaseException):
@@ -60,11 +64,14 @@ def capture_with_assignments(
     places, session = _Places(call, example), current_session()
     findings = Findings() if session is None else session.scope.findings.of_inner((call.kind, user_line()))
     expected, findings.carried = findings.carried, []
+    is_followed = call.kind not in ("probe", "inline") and (names is None or session is not None)
+    identities = Identities(call, restores=names is None)
     while True:
         places.closure = closure = Closure(call.functions if names is None else (), earlier=places.closure)
         # Torch's operators take no symbolic float, so it travels as a number that might change.
         places.expect([*expected, *(Change(slot.name, slot.get(), slot.get(), slot) for slot in closure.floats)])
         extended, expected = places.extended(), []
+        extended = identities.following(extended, places.uses()) if is_followed else extended
         scope = Scope(closure.names if names is None else names, example, findings)
         try:
             with tracing():
@@ -73,10 +80,15 @@ def capture_with_assignments(
             places.offer_first_trip(error)
             raise
         if isinstance(outcome, Captured):
+            if is_followed and identities.must_retrace():
+                continue
+            if is_followed:
+                identities.check(outcome)
             touched = [v.source for v in scope.by_key.values() if isinstance(v.source, Tensor)]
             assigned = [*map(Assigned, places.carried.values()), *places.results]
             findings.carried = [change for change in places.changes if change.slot in places.carried]
-            return WithAssignments(extended, outcome, [*places.carried, *places.produced], touched, assigned)
+            found = WithAssignments(extended, outcome, [*places.carried, *places.produced], touched, assigned)
+            return found._replace(aliases=identities.aliases) if is_followed else found
         places.add(outcome)
 
 
@@ -105,7 +117,7 @@ class _Places:
         self._memos: list[Slot] = []
         self._fillers: dict[Slot, Tree] = {}
         self.closure = Closure(())  # of the latest trace
-        self.carried: dict[Slot, Form] = {}
+        self.carried: dict[Slot, Type] = {}
         self.changes: list[Change] = []  # that made a place a carried one
         self.produced: list[Slot] = []
         self.results: list[Assigned] = []  # for each of `produced`, from the latest trace
@@ -115,9 +127,11 @@ class _Places:
         if not self.carried and not self.produced:
             return call
         self.carried = dict(sorted(self.carried.items(), key=lambda item: item[0].name))  # however they were found
-        starts = [(form, self._fillers.get(slot, slot.get()), slot.name) for slot, form in self.carried.items()]
-        held = [tensor for form, value, _ in starts for tensor in self._tensors(form, value)]
-        names = [name for form, value, root in starts for name in form.names(value, root)]
+        starts = [
+            (held_type, self._fillers.get(slot, slot.get()), slot.name) for slot, held_type in self.carried.items()
+        ]
+        held = [tensor for held_type, value, _ in starts for tensor in self._tensors(held_type, value)]
+        names = [name for held_type, value, root in starts for name in held_type.names(value, root)]
         return dataclasses.replace(
             call,
             functions=[self._assigning(function, number == 0) for number, function in enumerate(call.functions)],
@@ -126,8 +140,23 @@ class _Places:
             rebound=call.rebound + len(held),
         )
 
-    def _tensors(self, form: Form, value: object) -> list[Tensor]:
-        tensors = form.tensors(value, self._device)
+    def uses(self) -> list[Use | None]:
+        """For each tensor that the places hold. An exported buffer takes its last value by a write in any case."""
+        references = self._call.references
+        is_written = references is not None and references.writes_others_later
+        return [
+            Use(
+                is_written_later=is_written,
+                starts_private=slot in self._fillers or (slot.is_buffer and _compat.is_exporting()),
+            )
+            if kind == TENSOR
+            else None
+            for slot, held_type in self.carried.items()
+            for kind in held_type.form.kinds
+        ]
+
+    def _tensors(self, held_type: Type, value: object) -> list[Tensor]:
+        tensors = held_type.tensors(value, self._device)
         assert tensors is not None
         return tensors
 
@@ -140,45 +169,47 @@ class _Places:
         def assigning(carry: list[Tensor], x: list[Tensor]) -> tuple[list[Tensor], Tree]:
             before = {slot: slot.get() for slot in (*self.carried, *self.produced)}
             given = iter(carry[count:])
-            for slot, form in self.carried.items():
-                slot.set(form.build(given, slot.name))
+            for slot, held_type in self.carried.items():
+                slot.set(held_type.form.build(given, named(slot.name)))
             new, result = function(carry[:count], x)
             changes = [Change(slot.name, old, slot.get(), slot) for slot, old in before.items()]
             for slot, old in before.items():
                 slot.set(old)
             carried, produced = changes[: len(self.carried)], changes[len(self.carried) :]
             if misfits := [
-                change for change, form in zip(carried, self.carried.values()) if self._outgrows(form, change)
+                change for change, held_type in zip(carried, self.carried.values()) if self._outgrows(held_type, change)
             ]:
                 raise _Changed(misfits)
-            for change, form in zip(carried, self.carried.values()):
-                new = [*new, *self._tensors(form, change.after)]
+            for change, held_type in zip(carried, self.carried.values()):
+                new = [*new, *self._tensors(held_type, change.after)]
             return new, (result, self._results(produced, is_first)) if produced else result
 
         return assigning
 
-    def _outgrows(self, form: Form, change: Change) -> bool:
-        joined = form.joined(change.after, self._example)
-        return joined is None or len(joined.changing) != len(form.changing)
+    def _outgrows(self, held_type: Type, change: Change) -> bool:
+        joined = held_type.admitting(change.after, self._example)
+        return joined is None or len(joined.specs) != len(held_type.specs)
 
     def _results(self, changes: list[Change], is_first: bool) -> list[Tensor]:
         results: list[Tensor] = []
         assigned = []
         for position, change in enumerate(changes):
-            form = Form.of(change.after, self._example, self._is_shared)
+            held_type = Type.of(change.after, self._example, self._is_shared)
             if not is_first:
-                form = self.results[position].form
-                if self._outgrows(form, change):
+                held_type = self.results[position].held_type
+                if self._outgrows(held_type, change):
                     fail(StateError, side_effects.disagreement(change), first_trip=FirstTrip.TRACED)
-            tensors = self._tensors(form, change.after)
-            if form.holds_objects or any(map(self._must_stay_itself, tensors)):
+            tensors = self._tensors(held_type, change.after)
+            if held_type.holds_objects or any(map(self._must_stay_itself, tensors)):
                 self._refuse([change], FirstTrip.RUN if side_effects.may_be_created(change) else None)
             # One tensor in two places stays one. Of several branches, only some may share it.
             shares = len(self._call.functions) == 1
             results += [t for i, t in enumerate(tensors) if not shares or not _holds([*results, *tensors[:i]], t)]
             ends = range(len(results) - len(tensors), len(results))
-            assigned.append(Assigned(form, tuple(_position(results, t) for t in tensors) if shares else tuple(ends)))
-        self.results = [Assigned(dataclasses.replace(form, is_leaf=None), positions) for form, positions in assigned]
+            assigned.append(
+                Assigned(held_type, tuple(_position(results, t) for t in tensors) if shares else tuple(ends))
+            )
+        self.results = [Assigned(held_type._replace(is_leaf=None), positions) for held_type, positions in assigned]
         return results
 
     def _is_shared(self, value: object) -> bool:
@@ -200,20 +231,20 @@ class _Places:
     def add(self, changes: list[Change]) -> None:
         changes = [change for change in side_effects.outermost(changes) if not self._keeps_memo(change)]
         side_effects.convert_stale_weights(changes)
-        forms = [self._carried_form(change) for change in changes]
-        others = [change for change, form in zip(changes, forms) if form is None]
+        types = [self._carried_type(change) for change in changes]
+        others = [change for change, held_type in zip(changes, types) if held_type is None]
         if lost := [change for change in others if change.slot is None]:
             self._refuse(lost, None)
         if others and self._call.repeats:
             self._fill(others)
             return
-        for change, form in zip(changes, forms):
+        for change, held_type in zip(changes, types):
             assert change.slot is not None
             self.carried.pop(change.slot, None)
-            if form is None:
+            if held_type is None:
                 self.produced.append(change.slot)
             else:
-                self.carried[change.slot] = form
+                self.carried[change.slot] = held_type
                 self.changes.append(change)
 
     def expect(self, changes: list[Change]) -> None:
@@ -223,8 +254,8 @@ class _Places:
             is_new = slot is not None and all(slot.place != other.place for other in [*self.carried, *self.produced])
             if slot is not None and is_new and id(slot.holder) in self.closure.holders:
                 change = dataclasses.replace(earlier, before=slot.get())
-                if (form := self._carried_form(change)) is not None:
-                    self.carried[slot] = form
+                if (held_type := self._carried_type(change)) is not None:
+                    self.carried[slot] = held_type
                     self.changes.append(change)
 
     def _fill(self, changes: list[Change]) -> None:
@@ -235,7 +266,7 @@ class _Places:
         if fillers is None or not self._fillers.keys().isdisjoint(fillers):
             self._refuse(changes, FirstTrip.TRACED)
         self._fillers.update(fillers)
-        self.carried.update({slot: Form.of(value, self._example) for slot, value in fillers.items()})
+        self.carried.update({slot: Type.of(value, self._example) for slot, value in fillers.items()})
 
     def _keeps_memo(self, change: Change) -> bool:
         """What a library has learnt about a type stays learnt. If it changes again, it was no memo."""
@@ -251,20 +282,20 @@ class _Places:
         change.slot.set(change.after)
         return True
 
-    def _carried_form(self, change: Change) -> Form | None:
+    def _carried_type(self, change: Change) -> Type | None:
         call = self._call
         if change.slot is None or change.slot.is_contents:
             return None
-        start = self.carried.get(change.slot) or Form.of(change.before, self._example)
-        form = start.joined(change.after, self._example)
-        if form is None or form.holds_objects:
+        start = self.carried.get(change.slot) or Type.of(change.before, self._example)
+        held_type = start.admitting(change.after, self._example)
+        if held_type is None or held_type.holds_objects:
             return None
         # In a first trip, `if self.step == 0` needs no branch. A flag is most often set once, and then a constant.
-        if call.kind == "trip" and form.kinds - {float}:
+        if call.kind == "trip" and held_type.kinds - {float}:
             return None
-        if bool in form.kinds and self._may_settle(change.slot):
+        if bool in held_type.kinds and self._may_settle(change.slot):
             return None
-        if form.kinds and side_effects.is_told_from_stand_in(change.slot, self.closure):
+        if held_type.kinds and side_effects.is_told_from_stand_in(change.slot, self.closure):
             if self._may_settle(change.slot) or not call.repeats:
                 return None
             fail(
@@ -275,7 +306,7 @@ class _Places:
             )
         if not _compat.is_tracing() and any(isinstance(leaf, torch.SymInt) for leaf in _trees.leaves(change.before)):
             raise TypeError("A number that changes in the loop is no size.")
-        return form
+        return held_type
 
     def _may_settle(self, slot: Slot) -> bool:
         return self._call.first_trip is not None and not self._has_changed(slot)
@@ -286,7 +317,7 @@ class _Places:
 
     def offer_first_trip(self, error: HopCompatError) -> None:
         """A number whose value the body needs may change on the first trip only."""
-        slots = [slot for slot, form in self.carried.items() if form.kinds]
+        slots = [slot for slot, held_type in self.carried.items() if held_type.kinds]
         if isinstance(error, TraceError) and any(map(self._may_settle, slots)):
             error.first_trip = FirstTrip.TRACED
 

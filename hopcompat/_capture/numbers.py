@@ -12,7 +12,6 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
@@ -24,48 +23,17 @@ from hopcompat._capture.session import current_session
 from hopcompat._capture.stack import is_about_to_raise
 from hopcompat._errors import HopCompatError, TraceError, located
 from hopcompat._ir.records import Spec, counter_device, is_inexact
+from hopcompat._state.numbers import DTYPES, LARGEST, Kind, Traced, as_tensor, kind_of, moved
 
-Kind = type[bool] | type[int] | type[float]
-DTYPES: dict[Kind, torch.dtype] = {bool: torch.bool, int: torch.int64, float: torch.float64}
-LARGEST = 2**62
-WITHOUT_FLOAT64 = ("mps",)  # On these devices a float stays on the host, and is rounded when it meets a tensor.
-_KINDS: dict[type, Kind] = {
-    **{kind: kind for kind in DTYPES},
-    **{torch.SymBool: bool, torch.SymInt: int, torch.SymFloat: float},
-    **{np.bool_: bool, np.int64: int, np.float64: float},
-}
 _COMPARISONS = (operator.lt, operator.le, operator.gt, operator.ge, operator.eq, operator.ne)
 _BITWISE = (operator.and_, operator.or_, operator.xor)
 _DIVISIONS = (operator.truediv, operator.floordiv, operator.mod)
 _GROWING = (operator.add, operator.sub, operator.mul, operator.pow)
 
 
-def kind_of(value: object) -> Kind | None:
-    """None for what is no number."""
-    return value.kind if type(value) is Number else _KINDS.get(type(value))
-
-
-def as_tensor(value: Any, device: torch.device, kind: Kind | None = None) -> Tensor:
-    """The number as a 0-d tensor on `device`, or on the host if that device cannot hold it."""
-    dtype = DTYPES[kind or kind_of(value) or float]
-    device = home(device, dtype)
-    if type(value) is Number:
-        return moved(value.tensor, device, dtype)
-    value = value.item() if isinstance(value, np.generic) else value
-    if device.type == "xla" and not _compat.is_tracing():
-        # As data. A constant in the graph would make each new value a new compilation.
-        return torch.tensor(value, dtype=dtype).to(device)
-    return torch.scalar_tensor(value, dtype=dtype, device=device)
-
-
-def home(device: torch.device, dtype: torch.dtype) -> torch.device:
-    """Where the numbers of a loop on `device` live."""
-    return torch.device("cpu") if dtype == torch.float64 and device.type in WITHOUT_FLOAT64 else device
-
-
-def moved(tensor: Tensor, device: torch.device, dtype: torch.dtype) -> Tensor:
-    """Casts on the side that wants 64 bits or has them, so that the other device never sees a float64."""
-    return tensor.to(device).to(dtype) if dtype == torch.float64 else tensor.to(dtype).to(device)
+def named(name: str) -> Callable[[Tensor], object]:
+    """What makes a number of its tensor: a `Number` of this name in a trace, and otherwise Python's own."""
+    return lambda tensor: Number(tensor, name) if _compat.is_tracing() else tensor.item()
 
 
 def _binary(function: Callable[[Any, Any], Any], reflected: bool = False) -> Callable[[Number, object], Number]:
@@ -77,15 +45,15 @@ def _binary(function: Callable[[Any, Any], Any], reflected: bool = False) -> Cal
     return method
 
 
-class Number:
+class Number(Traced):
     """`Number(tensor, name)`, for a 0-d tensor of one of the `DTYPES`. To `isinstance` it is a bool, int or float."""
 
-    __slots__ = ("base", "kind", "name", "offset", "refusal", "tensor")
+    __slots__ = ("base", "name", "offset", "refusal")
     __array_ufunc__ = None  # A NumPy scalar on the left leaves the operation to us.
 
     def __init__(self, tensor: Tensor, name: str) -> None:
         self.tensor, self.name = tensor, name
-        self.kind: Kind = bool if tensor.dtype == torch.bool else float if tensor.is_floating_point() else int
+        self.kind = bool if tensor.dtype == torch.bool else float if tensor.is_floating_point() else int
         self.base, self.offset = tensor, 0  # It is their sum, so that `x[n : n + 2]` has a known length.
         self.refusal: HopCompatError | None = None
 

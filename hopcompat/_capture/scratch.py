@@ -15,19 +15,20 @@ from torch import Tensor
 from hopcompat import _context, _trees
 from hopcompat._call import Call, Function, Tree
 from hopcompat._capture.closure import Change, Closure, Slot
-from hopcompat._capture.forms import Form
+from hopcompat._capture.numbers import named
 from hopcompat._capture.session import Scope
 from hopcompat._capture.trace import capture
 from hopcompat._capture.work import Work, work_behind
 from hopcompat._ir.records import Spec
+from hopcompat._state.types import Type
 
 
 def fillers(call: Call, changes: Sequence[Change]) -> dict[Slot, Tree] | None:
     """A first value for each of the places, if the call's functions do the same with it as with what is there now."""
-    forms = {c.slot: Form.of(c.after, lambda tensor: tensor) for c in changes if c.slot and not c.slot.is_contents}
-    if len(forms) < len(changes) or any(f.holds_objects or f.kinds or not f.changing for f in forms.values()):
+    types = {c.slot: Type.of(c.after) for c in changes if c.slot and not c.slot.is_contents}
+    if len(types) < len(changes) or any(t.holds_objects or t.kinds or not t.specs for t in types.values()):
         return None
-    values = {slot: form.build(map(_filler, form.changing), slot.name) for slot, form in forms.items()}
+    values = {slot: t.form.build(map(_filler, t.specs), named(slot.name)) for slot, t in types.items()}
     as_they_are = _works(call, {}, list(values))
     filled = _works(call, values, list(values))
     given = set(map(id, _trees.leaves(list(values.values()))))
@@ -35,9 +36,8 @@ def fillers(call: Call, changes: Sequence[Change]) -> dict[Slot, Tree] | None:
     return values if is_scratch else None
 
 
-def _filler(like: object) -> Tensor:
+def _filler(like: Spec) -> Tensor:
     """It shows if a loop makes no trip and the place is read afterwards."""
-    assert isinstance(like, Spec)
     return torch.full(like.shape, math.nan if like.dtype.is_floating_point else 0, dtype=like.dtype, device=like.device)
 
 

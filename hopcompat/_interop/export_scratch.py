@@ -17,13 +17,12 @@ from hopcompat import _context
 from hopcompat._call import Call, Tree
 from hopcompat._capture import numbers, side_effects
 from hopcompat._capture.closure import Change, Closure, Slot, kept_by_classes
-from hopcompat._capture.forms import Form
 from hopcompat._capture.session import Scope
 from hopcompat._capture.trace import capture
 from hopcompat._capture.work import Work, work_behind
 from hopcompat._errors import HopCompatError
-from hopcompat._ir.records import Spec
 from hopcompat._program.stage import Lowering
+from hopcompat._state.types import Type
 
 Forward = Callable[[nn.Module], Tree]
 
@@ -32,7 +31,7 @@ class _Left(NamedTuple):
     """What a call leaves in a place."""
 
     slot: Slot
-    form: Form
+    type: Type
     had_tensors: bool
 
 
@@ -46,7 +45,7 @@ def starts_afresh(module: nn.Module, forward: Forward, lost: Collection[Slot]) -
     """Whether a second call does what the first does, whatever the first left in `lost`."""
     try:
         left = _trace(module, forward, lost, []).left
-        if any(place.form.holds_objects for place in left):
+        if any(place.type.holds_objects for place in left):
             return False
         # A model may look at the shape of the tensor that it resets, and have no such trip the second time.
         first = _trace(module, forward, lost, [place for place in left if place.had_tensors])
@@ -75,16 +74,16 @@ def runs_once_only(module: nn.Module, forward: Forward) -> bool:
 
 
 def _trace(module: nn.Module, forward: Forward, lost: Collection[Slot], start: list[_Left]) -> _Traced:
-    """One call, from a model whose places of `start` hold values of their forms."""
+    """One call, from a model whose places of `start` hold values of their types."""
     closure, keys = Closure([module]), {slot.place for slot in lost}
-    stand_ins = [[_example(leaf) for leaf in place.form.changing] for place in start]
+    stand_ins = [[spec.zeros() for spec in place.type.specs] for place in start]
     left: list[_Left] = []
     works: list[Work] = []
     others = Closure(kept_by_classes(module))
 
     def call(carry: list[Tensor], _: list[Tensor]) -> tuple[list[Tensor], Tree]:
         for place, tensors in zip(start, stand_ins):
-            place.slot.set(place.form.build(iter(tensors), place.slot.name))
+            place.slot.set(place.type.form.build(iter(tensors), numbers.named(place.slot.name)))
         result = forward(module)
         changes = [change for change in closure.restore() if not side_effects.is_memo(change)]
         left[:] = [_left(c.slot, c) for c in changes if c.slot is not None and c.slot.place in keys]
@@ -103,8 +102,4 @@ def _trace(module: nn.Module, forward: Forward, lost: Collection[Slot], start: l
 
 def _left(slot: Slot, change: Change) -> _Left:
     had_tensors = isinstance(change.before, Tensor) and isinstance(change.after, Tensor)
-    return _Left(slot, Form.of(change.after, lambda tensor: tensor), had_tensors)
-
-
-def _example(leaf: Spec | numbers.Kind) -> Tensor:
-    return leaf.zeros() if isinstance(leaf, Spec) else torch.zeros((), dtype=numbers.DTYPES[leaf])
+    return _Left(slot, Type.of(change.after), had_tensors)

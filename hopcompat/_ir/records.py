@@ -8,42 +8,19 @@ they are the same call.
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 
 from hopcompat import _compat
+from hopcompat._state.specs import Spec
 
 T = TypeVar("T")
 Count = int | torch.SymInt
-
-
-class Spec(NamedTuple):
-    shape: tuple[Any, ...]
-    dtype: torch.dtype
-    device: torch.device
-
-    @classmethod
-    def of(cls, tensor: Tensor) -> Spec:
-        return cls(tuple(tensor.shape), tensor.dtype, tensor.device)
-
-    def stacked(self, length: Any) -> Spec:
-        return self._replace(shape=(length, *self.shape))
-
-    def empty(self) -> Tensor:
-        return torch.empty(self.shape, dtype=self.dtype, device=self.device)
-
-    def zeros(self) -> Tensor:
-        return torch.zeros(self.shape, dtype=self.dtype, device=self.device)
-
-    @property
-    def nbytes(self) -> Any:
-        return math.prod(self.shape) * self.dtype.itemsize
 
 
 @dataclass(frozen=True, eq=False)

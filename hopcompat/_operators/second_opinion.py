@@ -12,7 +12,7 @@ from torch import Tensor
 
 from hopcompat import _compat, _context
 from hopcompat._call import Request
-from hopcompat._errors import WRITES_XS, StateError, fail
+from hopcompat._errors import StateError, fail
 
 if TYPE_CHECKING:
     from hopcompat._program.guard import Guard
@@ -41,8 +41,9 @@ def _refusal(request: Request) -> Exception | None:
 
 def explain_write_to_xs(request: Request) -> None:
     """If `xs` requires grad, autograd refuses a write to a row before we can see it."""
-    refusal = _refusal(request)
-    if isinstance(refusal, StateError) and str(refusal).startswith(WRITES_XS.partition("`")[0]):
+    from hopcompat._capture.aliasing import WritesRow
+
+    if isinstance(refusal := _refusal(request), WritesRow):
         raise refusal
 
 

@@ -12,7 +12,7 @@ from typing_extensions import TypeVarTuple, Unpack
 
 from hopcompat import _compat, _context, _trees
 from hopcompat._assertions import ensure
-from hopcompat._call import Apart, Call, Request, Tree
+from hopcompat._call import Apart, Call, References, Request, Tree
 from hopcompat._errors import (
     STEP_LIMIT,
     ArgumentError,
@@ -105,6 +105,7 @@ class While:
     checkpoints: int | None = None
     done: int = 0  # the trips so far
     answer: Tensor | None = None  # that of the next test, if Python has made it and cannot branch on it
+    references: Callable[[], References] | None = None  # if the carries are the variables of a Python loop
 
     def run(self) -> tuple[Tree, ...]:
         if self.answer is None and not lowers(self.device, self.checkpoints):
@@ -164,6 +165,7 @@ class While:
         control = [torch.zeros((), dtype=dtype, device=device) for dtype in dtypes]
 
         def build() -> Call:
+            references = None if self.references is None else self.references()
             return Call(
                 "while",
                 self.label,
@@ -173,6 +175,7 @@ class While:
                 carry_names=["(predicate)", "(wanted)", "(trips)"][:extra] + carry.names(),
                 first_trip=first_alone if self.first_trips.allow_another else None,
                 met=self.first_trips.met,
+                references=references and references._replace(uses=(*[None] * extra, *references.uses)),
             )
 
         given = (self.label, cond_fn, body_fn, tuple(control), carry.given, is_allowed, self.checkpoints, answer)

@@ -11,6 +11,7 @@ from torch import Tensor
 from hopcompat._call import Tree
 from hopcompat._capture.assignments import Assigned
 from hopcompat._capture.closure import Slot
+from hopcompat._capture.flow import Aliases
 from hopcompat._capture.variables import Role
 from hopcompat._ir.layouts import Order, in_order
 from hopcompat._ir.records import Record, Spec
@@ -71,5 +72,6 @@ class Program:
     index: int | None  # the position of a branch's index among the arguments' tensors
     result: Layout
     assigned: tuple[Assigned, ...] = ()  # for each of the arguments' places
+    aliases: Aliases | None = None  # which results are, in Python, objects with other names
     finish: Callable[[Tree, Sequence[object]], Tree] | None = None  # from the call's `Ending`
     cause: str | None = None  # If it is a loop's first trip, why the loop could not be traced whole.

@@ -19,8 +19,8 @@ from hopcompat import _context
 from hopcompat._assertions import Failure
 from hopcompat._call import Call, Function, Tree
 from hopcompat._capture import parting, questions, side_effects
-from hopcompat._capture.forms import Form
 from hopcompat._capture.generator import Effect, first_seed
+from hopcompat._capture.numbers import named
 from hopcompat._capture.questions import Answer, Asked, NeedsRoot, Parted, Path, Regions, Restart
 from hopcompat._capture.session import Session, current_session
 from hopcompat._capture.spans import Span
@@ -32,6 +32,7 @@ from hopcompat._results import sketch
 from hopcompat._state import footprint
 from hopcompat._state.paths import MISSING, Slot
 from hopcompat._state.snapshot import Change, Snapshot
+from hopcompat._state.types import Type, Widening
 
 T = TypeVar("T")
 Stage = Callable[[Call, dict[int, str]], tuple[Program, Arguments]]
@@ -222,15 +223,15 @@ class _Region:
         slots = list({c.slot.place: c.slot for path in paths for c in path.changes if c.slot is not None}.values())
         if lost := [change for path in paths for change in path.changes if change.slot is None]:
             self._cannot_join(StateError, side_effects.problem(lost[0]))
-        forms = {slot: self._joined([_left_in(slot, path) for path in paths]) for slot in slots}
+        types = {slot: self._joined([_left_in(slot, path) for path in paths]) for slot in slots}
         if (result := self._joined([path.value for path in paths])) is None:
             listing = "".join(f"  {text}\n" for text in dict.fromkeys(sketch(path.value) for path in paths))
             self._cannot_join(CarryError, f"The sides of an `if` on a tensor return different things.\n{listing}{_FIX}")
-        for slot in [slot for slot, form in forms.items() if form is None and not self._is_disposable(slot)]:
+        for slot in [slot for slot, joined in types.items() if joined is None and not self._is_disposable(slot)]:
             listing = "".join(f"  {text}\n" for text in dict.fromkeys(sketch(_left_in(slot, path)) for path in paths))
             self._cannot_join(StateError, f"The sides of an `if` on a tensor differ in `{slot.name}`.\n{listing}{_FIX}")
-        kept = {slot: form for slot, form in forms.items() if form is not None}
-        if self._span is not None and (len(kept) < len(forms) or any(f.kinds for f in (result, *kept.values()))):
+        kept = {slot: joined for slot, joined in types.items() if joined is not None}
+        if self._span is not None and (len(kept) < len(types) or any(f.kinds for f in (result, *kept.values()))):
             self._regions.doubts.append(self._span)
 
         with torch.set_grad_enabled(self._grad_mode):
@@ -244,16 +245,16 @@ class _Region:
             other = tensors[other] if isinstance(other, int) else self._session.lift(other)
             self._session.parted.append(Parted(tensors[position], other, self._span, self._session.history.clock))
         rest = iter(tensors)
-        value = result.build(rest, "the result")
-        for slot, form in forms.items():
-            slot.set(MISSING if form is None else form.build(rest, slot.name))
+        value = result.form.build(rest, named("the result"))
+        for slot, joined in types.items():
+            slot.set(MISSING if joined is None else joined.form.build(rest, named(slot.name)))
         return value
 
     def _side(
         self,
         path: _Returns,
-        result: Form,
-        forms: dict[Slot, Form],
+        result: Type,
+        types: dict[Slot, Type],
         device: torch.device,
         shared: list[tuple[int, int | Tensor]],
         carry: list[Tensor],
@@ -262,10 +263,12 @@ class _Region:
         """`shared` gains the position of each result that is no tensor of its own, with what it shares memory with."""
         try:
             with torch.set_grad_enabled(self._grad_mode):
-                values = [self._follow(path.answers), *(slot.get() for slot in forms)]
+                values = [self._follow(path.answers), *(slot.get() for slot in types)]
         finally:
             self._closure.restore()
-        parts = [form.tensors(value, device, widens=True) for form, value in zip([result, *forms.values()], values)]
+        parts = [
+            joined.tensors(value, device, Widening.FLOAT) for joined, value in zip([result, *types.values()], values)
+        ]
         if any(part is None for part in parts):
             fail(TraceError, "The body does something else each time that it is traced.", self._line)
         tensors = [tensor for part in parts for tensor in part or ()]
@@ -274,11 +277,11 @@ class _Region:
         shared += parting.shared(session, tensors)
         return carry, tensors
 
-    def _joined(self, values: list[Tree]) -> Form | None:
-        form: Form | None = Form.of(values[0], _itself, None if self._span is None else self._is_shared)
+    def _joined(self, values: list[Tree]) -> Type | None:
+        joined: Type | None = Type.of(values[0], is_leaf=None if self._span is None else self._is_shared)
         for value in values[1:]:
-            form = None if form is None else form.joined(value, _itself, widens=True)
-        return form
+            joined = None if joined is None else joined.admitting(value, widening=Widening.FLOAT)
+        return joined
 
     def _is_shared(self, value: object) -> bool:
         """A copy of a container that was there before would not follow later changes to it."""
@@ -297,10 +300,6 @@ class _Region:
 
 
 _FIX = "They must agree in structure, shape, dtype and device. Cast, pad or reshape one to match the other."
-
-
-def _itself(tensor: Tensor) -> Tensor:
-    return tensor
 
 
 def _left_in(slot: Slot, path: _Returns) -> object:

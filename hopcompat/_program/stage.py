@@ -84,6 +84,7 @@ def _stage(call: Call, names: dict[int, str] | None, sizes: Sizes | None) -> Sta
         with known.tracing():
             cutter = _Cutter(found.call, found.captured, is_compiled=sizes is not None)
             program = replace(cutter.program(), assigned=tuple(found.assigned), cause=call.cause)
+    program = replace(program, aliases=found.aliases(cutter.tensors))
     objects, finish = found.call.ending or ((), None)
     arguments = Arguments(cutter.tensors, found.places, objects)
     return Staged(replace(program, finish=finish), arguments, found.touched, call.xs, found.call.length, readings)

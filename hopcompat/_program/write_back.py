@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import warnings
 from collections.abc import Iterator
 
@@ -14,15 +15,17 @@ from hopcompat._assertions import ensure
 from hopcompat._call import Apart, Tree
 from hopcompat._capture import generator
 from hopcompat._capture.closure import Slot
-from hopcompat._capture.forms import Form
+from hopcompat._capture.identity import WROTE_START
+from hopcompat._capture.numbers import named
 from hopcompat._capture.session import Session
 from hopcompat._capture.side_effects import state_of
 from hopcompat._capture.variables import Role
 from hopcompat._interop import export_buffers
 from hopcompat._ir import tracer
-from hopcompat._program import layer_rows, transform_state
+from hopcompat._program import aliases, layer_rows, transform_state
 from hopcompat._program.program import Arguments, Input, Program
 from hopcompat._results import join, same_type
+from hopcompat._state.types import Type
 
 
 def write_back(
@@ -44,6 +47,7 @@ def write_back(
 
     pairs = zip(before, program.assigned)
     met = tuple(state_of(slot.name, value) for (slot, value), assigned in pairs if assigned.results is not None)
+    met += (WROTE_START,) if program.aliases is not None and program.aliases.writes_start else ()
     carries, result = _write_back(program, arguments, new, returned)
     return carries, Apart(result, program.cause, met, undo)
 
@@ -88,23 +92,26 @@ def _write_back(
         return tensor.clone() if carry.role is Role.CARRY else tensor
 
     carries = [new[carry] if carry in new else unchanged(carry) for carry in program.carries]
+    if program.aliases is not None:
+        outputs = aliases.restored(program, tensors, new, [*carries, *returned], functools.partial(_write, quiet=False))
+        carries, returned = outputs[: len(carries)], outputs[len(carries) :]
     result = join(program.result, returned)
     if not arguments.places:
         return carries, result
     count = sum(carry.role is Role.CARRY for carry in program.carries)
     result, produced = result if program.assigned[-1].results is not None else (result, [])
     held = iter(carries[count:])
-    for slot, (form, positions) in zip(arguments.places, program.assigned):
-        _assign(slot, form, held if positions is None else (produced[i] for i in positions))
+    for slot, (held_type, positions) in zip(arguments.places, program.assigned):
+        _assign(slot, held_type, held if positions is None else (produced[i] for i in positions))
     return carries[:count], result
 
 
-def _assign(slot: Slot, form: Form, tensors: Iterator[Tensor]) -> None:
-    value, is_lost = form.build(tensors, slot.name), _context.loses_assignments()
+def _assign(slot: Slot, held_type: Type, tensors: Iterator[Tensor]) -> None:
+    value, is_lost = held_type.form.build(tensors, named(slot.name)), _context.loses_assignments()
     if is_lost and slot.is_buffer and same_type(slot.get(), value):
         export_buffers.assign(slot.get(), value, slot.set)
         return
-    if is_lost and (form.kinds or slot.is_buffer):
+    if is_lost and (held_type.kinds or slot.is_buffer):
         what = "the type of the buffer" if slot.is_buffer else "the Python number"
         warnings.warn(
             f"A loop or branch changes {what} `{slot.name}`. The exported program forgets that, and the model may be "

@@ -15,9 +15,10 @@ from hopcompat import _compat
 from hopcompat._capture.session import Session, current_session
 from hopcompat._capture.variables import Role
 from hopcompat._roll import outcomes
-from hopcompat._roll.packing import TENSOR, Packed, Unrollable
+from hopcompat._roll.packing import Packed, Unrollable
 from hopcompat._roll.sites import FLAG, Notes
 from hopcompat._roll.variables import shown
+from hopcompat._state.types import TENSOR
 
 
 def active_session() -> Session:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -12,19 +13,23 @@ from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from hopcompat import _compat
-from hopcompat._capture.numbers import Number, as_tensor
+from hopcompat._capture.numbers import Number
 from hopcompat._capture.session import current_session
 from hopcompat._compat.transforms import in_vmap
-from hopcompat._operators.while_loop import while_loop
-from hopcompat._roll import aliases, outcomes, sequences, slices, zeros
+from hopcompat._operators.carry import Carry
+from hopcompat._operators.first_trips import FirstTrips
+from hopcompat._operators.while_loop import While
+from hopcompat._roll import aliases, objects, outcomes, sequences, slices, zeros
+from hopcompat._roll.branches import is_traced
 from hopcompat._roll.items import Items, Run
-from hopcompat._roll.packing import BARE_TENSOR, Opaque, Packed, Unrollable, unpack
+from hopcompat._roll.packing import BARE_TENSOR, Opaque, Packed, Unrollable, unpack, zeros_of
 from hopcompat._roll.plans import MOST_APART, Plan
 from hopcompat._roll.scans import Values, scan
 from hopcompat._roll.sequences import Count, Counted, Range
 from hopcompat._roll.sites import Notes, Site
 from hopcompat._roll.trips import Body, State, Trip
 from hopcompat._roll.variables import UNBOUND, Variables
+from hopcompat._state.numbers import as_tensor
 
 # A loop that may end early and fills a list runs in scans of this length, then twice that, and so on.
 FIRST_STRETCH = 64
@@ -48,11 +53,19 @@ class Attempt:
         count = self._sequence.count
         has_rows = bool(sequences.tensors_of(self._sequence) or self._site.subscripts)
         is_open = count is None or type(count) is Number
-        if (is_open or (self._site.going is not None and not has_rows)) and not self._variables.lists:
-            self._as_while_loop()
-            return "while_loop"
-        self._as_scans()
+        with self._keeping():
+            if (is_open or (self._site.going is not None and not has_rows)) and not self._variables.lists:
+                self._as_while_loop()
+                return "while_loop"
+            self._as_scans()
         return "scan"
+
+    def _keeping(self) -> contextlib.AbstractContextManager[None]:
+        """The objects inside variables that a trip hands back stay themselves, and the capture sees what changes."""
+        if not self._plan.kept:
+            return contextlib.nullcontext()
+        found = [objects.containers(self._variables[name])[at : at + 1] for name, at in self._plan.kept]
+        return outcomes.setting(kept=(*outcomes.current.kept, *(node for nodes in found for node in nodes)))
 
     @contextlib.contextmanager
     def _emptied(self) -> Iterator[tuple[Trip, State]]:
@@ -71,7 +84,10 @@ class Attempt:
                 shared.add(name)
         must_roll = self._ends_on_tensor or isinstance(self._sequence.count, torch.SymInt)
         notes = Notes() if outcomes.current.in_trip else None
-        trip = Trip(site, self._body, self._device, lists, tuple(sorted(shared)), self.done > 0, must_roll, notes)
+        count, going = self._sequence.count, site.going is not None and variables[site.going]
+        makes_a_trip = (count is None or type(count) is int) and not is_traced(going)
+        facts = tuple(sorted(shared)), outcomes.current.kept, self._plan.settled, makes_a_trip
+        trip = Trip(site, self._body, self._device, lists, *facts, must_roll, notes)
         with variables.restoring():
             for name in (*grown, *[name for name in site.assigned if name not in shared]):
                 variables[name] = UNBOUND
@@ -85,6 +101,7 @@ class Attempt:
         empty = scan(trip.first_values, self._body, carry, rows)[1]
         if (session := current_session()) is not None:
             del session.inner[-1:]  # `explain` would show it as a loop.
+        trip.private += tuple(empty)
         carry.update({name: packed.map(lambda rows: rows.new_zeros(rows.shape[1:])) for name, packed in empty.items()})
 
     def _start_from_zeros(self, trip: Trip, carry: State, rows: Values, blanks: dict[str, object]) -> State:
@@ -97,8 +114,8 @@ class Attempt:
             found = zeros.types_of(lambda: trip.results(carry, first, blanks))
             types = {name: found[name] for name in blanks if name in found}
             known.update({} if _compat.is_tracing() else {key: types})
-        start = {name: like.zeros() for name, like in types.items()}
-        trip.blanks = {name: blanks[name] for name in types}
+        start = {name: zeros_of(like) for name, like in types.items()}
+        trip.blanks, trip.private = {name: blanks[name] for name in types}, tuple(types)
         carry.update({name: packed for name, packed in start.items() if name not in trip.shared})
         self._variables.assign(written := {name: packed for name, packed in start.items() if name in trip.shared})
         return written
@@ -121,7 +138,10 @@ class Attempt:
             steps = [b - a for a, b in zip(first.tensors, second.tensors)]
             left = None if count is None else as_tensor(count - self.done, device)
             counting = _Counting(trip, steps)
-            final = while_loop(counting.goes_on, counting, (carry, first, left))[0]
+            state = Carry((carry, first, left), device, "body_fn", lambda: ["carry", "item", "left"], None, True)
+            loop = While("while_loop", counting.goes_on, counting, counting, state, device, FirstTrips())
+            loop.references = functools.partial(trip.references, carry)
+            final = loop.run()[0]
         self._finish(trip, final)
 
     def _as_scans(self) -> None:
@@ -164,7 +184,7 @@ class Attempt:
             if blanks := {name: value for name, value in starts.items() if zeros.is_blank(value)}:
                 written = self._start_from_zeros(trip, carry, rows, blanks)
             self._add_first_values(trip, carry)
-            final, outputs = scan(trip, self._body, carry, rows)
+            final, outputs = scan(trip, self._body, carry, rows, trip.references)
         self._finish(trip, {**final, **written}, is_last)
         targets = {part.subscript.collector: part for part in found.values()}
         for growing in trip.lists:

@@ -12,18 +12,21 @@ from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from hopcompat import _compat, _context
 from hopcompat._assertions import ensure
-from hopcompat._capture.numbers import Number, as_tensor
+from hopcompat._capture import identity
+from hopcompat._capture.numbers import Number
 from hopcompat._capture.session import current_session
 from hopcompat._capture.variables import Role
 from hopcompat._compat.transforms import in_vmap
 from hopcompat._errors import CarryError, HopCompatError
 from hopcompat._operators.branches import cond, switch
 from hopcompat._operators.routing import differs_by_lane
-from hopcompat._roll import aliases, outcomes
+from hopcompat._roll import aliases, objects, outcomes
 from hopcompat._roll.items import Run, as_run, mask_of
-from hopcompat._roll.packing import BARE_TENSOR, Differs, Opaque, Packed, Type, Unrollable, widened, widest
+from hopcompat._roll.packing import BARE_TENSOR, Differs, Opaque, Packed, Unrollable, widened, zeros_of
 from hopcompat._roll.sites import Notes, Site, sites
 from hopcompat._roll.variables import UNBOUND, Variables, shown
+from hopcompat._state.numbers import as_tensor
+from hopcompat._state.types import Type, Widening
 
 Flag = bool | Tensor
 Side = Callable[[], object]
@@ -87,11 +90,14 @@ def choose(
     sides = [functools.partial(_traced_side, site, variables, flag.device, notes, side) for side in (first, second)]
     while True:
         notes.is_settled = False
+        identity.note_skipping(second is None)
         try:
             results = cond(flag, sides[0], sides[1])
             break
         except _Widened:
             continue
+        finally:
+            identity.note_skipping(False)
     _take(variables, notes, results, is_padding)
 
 
@@ -121,6 +127,7 @@ def run_captured(site: Site, variables: Variables, device: torch.device, trip: S
 def _take(variables: Variables, notes: Notes, results: dict[Any, Packed], is_padding: bool) -> None:
     aliases.tie(notes, results)
     variables.assign(results)
+    objects.part(notes, variables.every())
     for growing in variables.lists:
         runs: list[Run] = []
         while (rows := (growing.name, len(runs), "rows")) in results:
@@ -135,7 +142,8 @@ def _traced_side(
 ) -> dict[Any, Packed]:
     """Each variable that some side changes, and what this one adds to lists, with zeros for what it lacks."""
     before, lists = variables.state(site.carried), variables.lists
-    with variables.restoring(), outcomes.setting(ties=[]):
+    around = outcomes.current.copies
+    with variables.restoring(), outcomes.setting(ties=[], copies=objects.Copies()):
         variables.record(lists, before)
         if side is not None:
             side()
@@ -146,22 +154,29 @@ def _traced_side(
         results: dict[Any, Packed] = {name: variables.pack(name, after[name]) for name in changed}
         for growing in lists:
             for position, part in enumerate(variables[growing.name].parts):
+                objects.note_items(growing.name, [] if type(part) is Run else [part])
                 run = as_run(part, growing.name, device)
                 results[growing.name, position, "rows"] = run.padded
                 results[growing.name, position, "mask"] = Packed([mask_of(run)], BARE_TENSOR)
                 notes.partial.update([] if run.mask is None else [(growing.name, position, "mask")])
+        objects.note_side(notes, {name: after[name] for name in changed}, around, is_real=side is not None)
         if side is not None and not any(variables[name] is True for name in site.breaks):
             aliases.note_side(notes, results)
     _agree(notes, results)
     notes.partial.update(key for key in notes.types.keys() - results.keys() if key[-1] == "rows")
-    return {key: widened(results[key], to) if key in results else to.zeros() for key, to in notes.types.items()}
+    return {key: widened(results[key], to) if key in results else zeros_of(to) for key, to in notes.types.items()}
 
 
 def _agree(notes: Notes, results: dict[Any, Packed]) -> None:
     known: dict[Any, Type] = dict(notes.types)
     for key, packed in results.items():
         name = shown(key) if isinstance(key, str) else f"{key[0]}[-1]"
-        notes.types[key] = widest(known.get(key, packed.type), packed.type, name)
+        first = known.get(key, packed.type)
+        notes.types[key] = first.join(packed.type, Widening.ANY)
+        if notes.types[key] is None:
+            raise Differs(
+                f"`{name}` is {first} on one side of an `if` and {packed.type} on the other. Give both one type."
+            )
     if notes.is_settled and notes.types != known:
         raise _Widened
     notes.is_settled = True

@@ -16,7 +16,7 @@ from torch.utils import checkpoint
 
 from hopcompat import _compat, _context
 from hopcompat._assertions import ensure
-from hopcompat._capture.numbers import Number, as_tensor
+from hopcompat._capture.numbers import Number
 from hopcompat._capture.session import current_session
 from hopcompat._compat.transforms import in_vmap
 from hopcompat._errors import SetupError
@@ -30,6 +30,7 @@ from hopcompat._roll.sequences import Counted, Range
 from hopcompat._roll.sites import Site, sites
 from hopcompat._roll.trips import Body
 from hopcompat._roll.variables import Variables
+from hopcompat._state.numbers import as_tensor
 
 _CPU = torch.device("cpu")
 
@@ -90,16 +91,22 @@ class _Loop:
             return
         known, carried = plans.remembered(), [values[name] for name in self._site.carried]
         key = self._site, torch.is_grad_enabled(), *map(type, carried)
-        plan = known.get(key) or plans.first(carried, self._may_start_from_zeros)
+        plan = known.get(key)
+        if plan is not None and plan.patience:
+            known[key] = plan._replace(patience=plan.patience - 1)
+            self._fall_back(plan)
+            return
+        if plan is None or plan.may_raise:
+            plan = plans.first(carried, self._may_start_from_zeros)._replace(failures=plan.failures if plan else 0)
         while plan.cause is None:
             known[key] = plan
             if self._run_apart(plan.apart) or (error := self._attempt(plan)) is None:
                 return
-            plan = plans.amended(plan, error, self._may_start_from_zeros)
+            plan = plans.amended(plan, error, self._done, self._may_start_from_zeros)
             if plan.may_raise and self._ends_on_tensor and _compat.is_tracing():
                 raise error
         self._fall_back(plan)
-        known[key] = plan
+        known[key] = plans.for_next_call(plan)
 
     def _attempt(self, plan: Plan) -> Exception | None:
         loop = self._site, self._body, self._sequence, self._finders, self._variables, self._device

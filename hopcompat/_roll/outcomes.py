@@ -31,6 +31,8 @@ class _Current(threading.local):
         self.in_trip = False  # whether the body of a rolled loop is being traced
         # In a traced trip or side, the tensors that must not be written, with their names and versions
         self.ties: list[tuple[str, Tensor, int]] | None = None
+        self.copies: object = None  # in a traced trip or side, what it has done with containers
+        self.kept: tuple[object, ...] = ()  # the objects in carried variables that the running loops leave themselves
 
 
 current = _Current()

@@ -6,27 +6,38 @@ import weakref
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import torch
+
 from hopcompat import _compat, _context
-from hopcompat._errors import WRITES_XS, AssumptionError, HopCompatError, StateError
+from hopcompat._capture.aliasing import WritesRow
+from hopcompat._capture.identity import Unsettled
+from hopcompat._errors import AssumptionError, HopCompatError
 from hopcompat._program.validation import Mismatch
 from hopcompat._roll import outcomes
-from hopcompat._roll.packing import Differs, Type, Unrollable
-from hopcompat._roll.trips import HasNoTensors, Shared, SharesSlice
+from hopcompat._roll.objects import Shared
+from hopcompat._roll.packing import Differs, Unrollable
+from hopcompat._roll.trips import HasNoTensors, SharesSlice
 from hopcompat._roll.variables import UNBOUND
+from hopcompat._state.types import Type
 
 MOST_APART = 4
+_NO_FIRST_TRIP_HELPS = (outcomes.NotRolled, AssumptionError, MemoryError, torch.OutOfMemoryError)
 
 
 class Plan(NamedTuple):
     apart: int = 0  # trips that run in Python first
     has_slices: bool = True
+    settled: int = 0  # how many of the last of those a trace has asked for, so that its tensors have no other names
     shared: frozenset[str] = frozenset()
+    kept: tuple[tuple[str, int], ...] = ()  # the objects inside variables that stay themselves
     # If variables that start blank are tried as zeros: their types, for those of the rows
     zeros: dict[object, dict[str, Type]] | None = None
     cause: str | None = None  # why it stays Python
     is_quiet: bool = False
     is_wrong: bool = False  # whether it can be rolled, but then differs from Python
     may_raise: bool = False  # whether the cause may be an error that the Python loop raises too
+    failures: int = 0  # how many calls have met such an error
+    patience: int = 0  # how many calls stay Python before it is tried again
 
 
 # For the programs of a compiled function, the plan of each loop, so that a warm call traces nothing
@@ -46,20 +57,34 @@ def first(values: Sequence[object], may_start_from_zeros: bool) -> Plan:
     return Plan(apart=int(any(value is None or (value is UNBOUND and not _compat.is_tracing()) for value in values)))
 
 
-def amended(plan: Plan, error: Exception, may_start_from_zeros: bool) -> Plan:
+def for_next_call(failed: Plan) -> Plan:
+    """What to remember of a call in which the loop stayed Python.
+
+    An error that is no refusal may pass, as a lack of memory does. The loop is then tried again, ever more rarely.
+    """
+    return (
+        failed._replace(failures=failed.failures + 1, patience=2**failed.failures - 1) if failed.may_raise else failed
+    )
+
+
+def amended(plan: Plan, error: Exception, done: int, may_start_from_zeros: bool) -> Plan:
+    """The plan to try once `plan` has failed with `error`, after `done` trips."""
+    if isinstance(error, Shared) and error.position:
+        return plan._replace(kept=(*plan.kept, (error.name, error.position)))
     if isinstance(error, Shared):
         return plan._replace(shared=plan.shared | {error.name})
     if isinstance(error, Mismatch):
         return plan._replace(cause=str(error), is_wrong=True)
+    if isinstance(error, Unsettled) and plan.settled + error.trips <= MOST_APART:
+        return plan._replace(apart=max(plan.apart, done) + error.trips, settled=plan.settled + error.trips)
     if isinstance(error, HasNoTensors):
         return plan._replace(cause=str(error), is_quiet=True)
-    writes_row = isinstance(error, StateError) and WRITES_XS.partition("{}")[2] in str(error)
-    if plan.has_slices and (writes_row or isinstance(error, SharesSlice)):
+    if plan.has_slices and isinstance(error, (WritesRow, SharesSlice)):
         return plan._replace(has_slices=False)
     if isinstance(error, Differs) and plan.zeros is None and not plan.apart and may_start_from_zeros:
         return plan._replace(zeros={})
     may_settle = isinstance(error, (Differs, IndexError)) or getattr(error, "first_trip", None) is not None
-    if plan.apart < (MOST_APART if may_settle else 1) and not isinstance(error, (outcomes.NotRolled, AssumptionError)):
+    if plan.apart < (MOST_APART if may_settle else 1) and not isinstance(error, _NO_FIRST_TRIP_HELPS):
         return plan._replace(apart=plan.apart + 1)
     is_refusal = isinstance(error, (HopCompatError, Unrollable)) and not isinstance(error, RuntimeError)
     return plan._replace(cause=outcomes.cause_of(error), may_raise=not is_refusal)

@@ -24,6 +24,7 @@ from hopcompat._roll.convert import convert
 from hopcompat._roll.convert.source import NoSource
 from hopcompat._roll.items import Items, Recording, backwards, plain
 from hopcompat._roll.loops import iterate, repeat, unconverted
+from hopcompat._roll.objects import distinct, identical
 from hopcompat._roll.sites import RUNTIME, Site
 from hopcompat._roll.slices import indexed
 from hopcompat._state import footprint
@@ -34,6 +35,8 @@ __all__ = [
     "backwards",
     "branch",
     "consume",
+    "distinct",
+    "identical",
     "indexed",
     "iterate",
     "negated",

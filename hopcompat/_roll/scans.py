@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from hopcompat._call import Call, Request
+from hopcompat._call import Call, References, Request
 from hopcompat._operators.routing import lower
 from hopcompat._program.validation.calls import ListCall
 from hopcompat._roll.eager import named_items
@@ -19,7 +19,11 @@ Values = dict[Any, Packed]
 
 
 def scan(
-    step: Callable[[Values, Values], tuple[Values, Values]], body: Callable[..., object], carry: Values, rows: Values
+    step: Callable[[Values, Values], tuple[Values, Values]],
+    body: Callable[..., object],
+    carry: Values,
+    rows: Values,
+    references: Callable[[Values], References] | None = None,
 ) -> tuple[Values, Values]:
     """`body` is the user's code, which tells one loop from another."""
     start, xs = flat(carry), flat(rows)
@@ -40,6 +44,7 @@ def scan(
             xs_names=_names(rows),
             fills_lists=True,
             items_of=lambda outputs: named_items(_split(outputs.tensors, outputs.form)),
+            references=None if references is None else references(carry),
         )
 
     final, outputs = lower(Request(body, (step, (*start.tensors, *xs.tensors), carry_layout, row_layout), build))

@@ -40,6 +40,10 @@ class Site:
     assigned: tuple[str, ...] = ()
     carried: tuple[str, ...] = ()  # the assigned variables that a later trip, or what follows, may read
     read_after: frozenset[str] = frozenset()
+    written_later: frozenset[str] = frozenset()  # the variables whose tensors the code after a loop may write in place
+    changed_later: frozenset[str] = frozenset()  # those whose lists, dicts and other objects it may change
+    writes_others_later: bool = False  # whether it may write to what the loop names and does not assign
+    with_other_names: frozenset[str] = frozenset()  # the variables that may start as a view or a second name
     lists: tuple[Growing, ...] = ()
     going: str | None = None  # the flag that says whether a loop makes another trip
     breaks: frozenset[str] = frozenset()  # a loop's own flag for `break`, or those that an `if` sets
@@ -57,6 +61,8 @@ class Notes:
     partial: set[Any] = field(default_factory=set)  # additions to a list that may not happen
     tied: set[Any] = field(default_factory=set)  # results that have another name too
     tied_outside: dict[int, tuple[Any, Tensor]] = field(default_factory=dict)
+    parted: set[str] = field(default_factory=set)  # variables that get the copy of a container with another name
+    originals: list[tuple[str, object]] = field(default_factory=list)  # of such copies
 
 
 @dataclass(frozen=True)

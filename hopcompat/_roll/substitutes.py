@@ -10,10 +10,12 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
+from hopcompat import _compat
 from hopcompat._assertions import ensure
-from hopcompat._capture.numbers import DTYPES, Number, as_tensor, home, kind_of, moved
+from hopcompat._capture.numbers import Number
 from hopcompat._ir.records import counter_device
 from hopcompat._roll.packing import Unrollable
+from hopcompat._state.numbers import DTYPES, as_tensor, home, kind_of, moved
 
 _MATH = ("exp", "expm1", "log", "log1p", "log2", "log10", "sqrt", "sin", "cos", "tan", "tanh", "erf")
 
@@ -67,6 +69,14 @@ def _extreme(function: Callable[..., Any], *numbers: Any, **options: Any) -> Any
     return Number(best, traced[0].name)
 
 
+def _type(*arguments: Any) -> Any:
+    """That of what a stand-in stands for."""
+    if len(arguments) != 1:
+        return type(*arguments)
+    (value,) = arguments
+    return value.kind if type(value) is Number else Tensor if type(value) is _compat.FunctionalTensor else type(value)
+
+
 def _refuse(message: str, *arguments: object, **options: object) -> NoReturn:
     raise Unrollable(message)
 
@@ -76,6 +86,7 @@ IN_A_TRIP: dict[int, Callable[..., Any]] = {
     **{id(getattr(math, name)): functools.partial(_math, name) for name in _MATH},
     **{id(function): functools.partial(_extreme, function) for function in (min, max)},
     id(torch.select): select,
+    id(type): _type,
     id(print): functools.partial(_refuse, "It calls `print`, which a graph cannot. Print after the loop."),
     id(next): functools.partial(_refuse, "It calls `next`. Stack the items into a tensor before the loop."),
 }

@@ -7,29 +7,25 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from hopcompat import _compat
+from hopcompat._call import References, Use
+from hopcompat._capture import identity
 from hopcompat._capture.variables import Role
-from hopcompat._roll import aliases, outcomes, zeros
+from hopcompat._roll import aliases, objects, outcomes, zeros
 from hopcompat._roll.branches import choose
 from hopcompat._roll.eager import eager_trip
 from hopcompat._roll.items import Run, as_run, joined
-from hopcompat._roll.packing import BARE_TENSOR, TENSOR, Constant, Differs, Form, Packed, Unrollable, unpack
+from hopcompat._roll.packing import BARE_TENSOR, Differs, Packed, Unrollable, unpack, zeros_of
 from hopcompat._roll.scans import Values
 from hopcompat._roll.sites import FLAG, Growing, Notes, Site, Subscript
 from hopcompat._roll.variables import UNBOUND, Variables, shown
+from hopcompat._state.types import TENSOR, Constant, Form
 
 # (the item, the rows of subscripts) -> nothing
 Body = Callable[[Any, Any], object]
 State = dict[str, Packed]
-
-
-class Shared(Unrollable):
-    """The trip changes a variable's value in place, so that it must not get a copy."""
-
-    def __init__(self, name: str) -> None:
-        super().__init__(f"It changes `{name}` in place.")
-        self.name = name
 
 
 class SharesSlice(Unrollable):
@@ -47,11 +43,14 @@ class Trip:
     device: torch.device
     lists: tuple[Growing, ...]
     shared: tuple[str, ...]  # variables that keep their object, and so are no carries
-    follows_another: bool  # whether a trip has run in Python
+    kept: tuple[object, ...]  # likewise, the objects inside carried variables
+    settled: int  # how many trips have run in Python since a trace asked for that
+    makes_a_trip: bool
     must_roll: bool
     notes: Notes | None  # for a trip around this one
     bases: dict[int, tuple[Any, Subscript]] = field(default_factory=dict)
     may_be_skipped: bool = False  # because the loop has ended
+    private: tuple[str, ...] = ()  # the variables that start as zeros of ours
     blanks: dict[str, object] = field(default_factory=dict)  # the true first values of variables that start as zeros
 
     def __call__(self, carry: State, rows: Values) -> tuple[State, Values]:
@@ -61,8 +60,9 @@ class Trip:
         if self.blanks:
             self._check_blanks(carry, rows)
         variables = Variables(self.site, self.body, self.device)
-        with variables.restoring(), outcomes.setting(in_trip=True, ties=[]):
+        with variables.restoring(), outcomes.setting(in_trip=True, ties=[], copies=objects.Copies()):
             before = self._start(variables, carry)
+            start = objects.Start({name: before[name] for name in carry if name in self.site.carried})
             versions = {name: [*map(_compat.version, packed.tensors)] for name, packed in carry.items()}
             self._run(variables, rows)
             after = variables.state(self.site.carried)
@@ -72,6 +72,12 @@ class Trip:
             added = {growing.name: parts for growing in self.lists if (parts := variables[growing.name].parts)}
             runs = {name: [as_run(part, name, self.device) for part in parts] for name, parts in added.items()}
             items: Values = {(name, i): run.padded for name in runs for i, run in enumerate(runs[name])}
+            for name, parts in added.items():
+                objects.note_items(name, [part for part in parts if type(part) is not Run])
+            start.check(self.site, after, self.settled)
+            for (name, _), packed in items.items():
+                for tensor in packed.tensors:
+                    identity.note_item(name, tensor, name in self.site.written_later)
             aliases.check_trip(items, [tensor for name in written for tensor in new[name].tensors])
             if self.notes is not None:
                 aliases.note_side(self.notes, {**new, **items})
@@ -84,7 +90,7 @@ class Trip:
     def results(self, carry: State, rows: Values, start: Mapping[str, object]) -> Values:
         """All that a trip gives, of whatever types, if some variables `start` with other values."""
         variables = Variables(self.site, self.body, self.device)
-        with variables.restoring(), outcomes.setting(in_trip=True, ties=[]):
+        with variables.restoring(), outcomes.setting(in_trip=True, ties=[], copies=objects.Copies()):
             self._start(variables, carry)
             for name, value in start.items():
                 variables[name] = value
@@ -105,12 +111,28 @@ class Trip:
         results = self.results(carry, rows, {})
         return carry, {name: results[name] for name in self.site.carried if name in results and name not in carry}
 
+    def references(self, carry: State) -> References:
+        """What the user's function does with the tensors of `carry`."""
+        site, uses = self.site, list[Use | None]()
+        for name, packed in carry.items():
+            is_in_object = packed.form.structure is not None and packed.form.structure.type is not tuple
+            use = Use(
+                name in site.read_after,
+                name in site.written_later or (is_in_object and name in site.changed_later),
+                name in site.with_other_names,
+                name in self.private,
+                is_in_object and not issubclass(packed.form.structure.type, tuple),
+            )
+            is_variable = name in site.carried and not name.startswith(FLAG)
+            uses += [use if is_variable and kind == TENSOR else None for kind in packed.form.kinds]
+        return References(tuple(uses), site.writes_others_later, self.settled, self.makes_a_trip)
+
     def _check_blanks(self, carry: State, rows: Values) -> None:
         variables = Variables(self.site, self.body, self.device)
         types = {name: (carry.get(name) or variables.pack(name, variables[name])).type for name in self.blanks}
 
         def from_zeros() -> Values:
-            return self.results(carry, rows, {name: unpack(like.zeros(), name) for name, like in types.items()})
+            return self.results(carry, rows, {name: unpack(zeros_of(like), name) for name, like in types.items()})
 
         if not zeros.are_same(lambda: self.results(carry, rows, self.blanks), from_zeros):
             raise Differs("Its first trip is not that from zeros.")
@@ -153,12 +175,10 @@ class Trip:
             is_same = value is before.get(name, UNBOUND)
             if name in self.shared and not is_same:
                 raise Differs(f"It gives `{name}` another object, which only tensors, numbers and containers may get.")
-            if name not in self.shared and is_same and (name in written or isinstance(value, (list, dict))):
-                raise Shared(name)
+            if name not in self.shared and is_same and name in written and isinstance(value, Tensor):
+                raise objects.Shared(name)
             if name not in before:
                 raise Differs(f"`{name}` gets a value on some trips only. Give it one before the loop.")
-        if not self.follows_another and (written := [name for name in written if name not in self.blanks]):
-            raise Differs(f"It writes to `{written[0]}` in place, and then assigns it. Write to a `.clone()`.")
 
     def _require_tensors(self, carry: State, item: Packed) -> None:
         """Rolled, a loop without any would only hide its numbers from the code that follows."""

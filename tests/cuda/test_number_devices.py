@@ -8,8 +8,8 @@ from harness import assert_same, compiled_runs, lowerings
 from torch import nn
 
 import hopcompat as hc
-from hopcompat._capture import numbers
 from hopcompat._ir.records import all_nodes
+from hopcompat._state import numbers
 
 WAYS = {"eager": lambda function: function, "lowered": lambda function: hc.lowered()(function), "compiled": hc.compile}
 every_way = pytest.mark.parametrize("way", WAYS)

@@ -61,3 +61,25 @@ def stock_loops(program):
     graphs = [module.graph for module in program.graph_module.modules()]
     names = [getattr(node.target, "__name__", "") for graph in graphs for node in graph.nodes]
     return [name for name in names if name in ("scan", "while_loop")]
+
+
+def reachable(root, objects=False):
+    """By path, each tensor and constant that `root` leads to, and the first path to each object that can change.
+
+    With `objects`, only a list of those objects, which keeps them in reach.
+    """
+    values, firsts, names, found = {}, {}, {}, []
+
+    def visit(value, path):
+        children = vars(value) if hasattr(value, "__dict__") and not torch.is_tensor(value) else value
+        children = dict(enumerate(children)) if isinstance(children, (list, tuple)) else children
+        if torch.is_tensor(value) or (isinstance(children, dict) and not isinstance(value, tuple)):
+            names[path] = firsts.setdefault(id(value), path)
+            found.append(value)
+        if not isinstance(children, dict):
+            values[path] = value
+        for key, child in sorted(children.items()) if isinstance(children, dict) else ():
+            visit(child, f"{path}/{key}")
+
+    visit(root, "")
+    return found if objects else (values, names)

@@ -6,7 +6,6 @@ The tensors in a recipe are outputs of the step. The objects that were there bef
 from __future__ import annotations
 
 import collections
-import enum
 import types
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple, NoReturn
@@ -20,11 +19,9 @@ from hopcompat._capture.closure import MISSING, Change, Closure, Slot
 from hopcompat._capture.numbers import Number
 from hopcompat._errors import StateError, describe, fail
 from hopcompat._interop import export_buffers
+from hopcompat._state.types import IMMUTABLE
 
-_CONSTANTS = (
-    *(type(None), bool, int, float, complex, str, bytes, range, slice, enum.Enum, type),
-    *(torch.dtype, torch.device, np.generic, types.BuiltinFunctionType),
-)
+_CONSTANTS = (*IMMUTABLE, slice, np.generic)
 _SEQUENCES = (list, tuple, torch.Size)
 
 

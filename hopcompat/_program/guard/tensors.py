@@ -11,7 +11,6 @@ from torch import Tensor
 from hopcompat import _compat
 from hopcompat._capture.calls import Calls
 from hopcompat._capture.earlier_graph import Between, place_of, summary
-from hopcompat._capture.forms import Form
 from hopcompat._capture.variables import Role
 from hopcompat._ir.records import Count
 from hopcompat._program.guard.comparisons import sharing
@@ -19,6 +18,7 @@ from hopcompat._program.guard.source import Source, Unguardable, listed
 from hopcompat._program.sizes import Sizes, layout
 from hopcompat._program.stage import Staged
 from hopcompat._state.footprint import Footprint
+from hopcompat._state.types import Type
 
 
 class Tensors:
@@ -42,12 +42,12 @@ class Tensors:
         self._overwritten = assigned - {id(tensors[position]) for given in used for position in given.sources}
 
     @functools.cached_property
-    def counted(self) -> dict[tuple[int, object], tuple[Form, list[Tensor]]]:
+    def counted(self) -> dict[tuple[int, object], tuple[Type, list[Tensor]]]:
         """By holder and key, the places whose numbers are carried, each with the operands that were made of it."""
         program, (tensors, places, _) = self._staged.program, self._staged.arguments
         operands = (tensors[carry.sources[0]] for carry in program.carries if carry.role is Role.REBOUND)
         carried = [(slot, form) for slot, (form, results) in zip(places, program.assigned) if results is None]
-        held = [(slot, form, list(itertools.islice(operands, len(form.changing)))) for slot, form in carried]
+        held = [(slot, form, list(itertools.islice(operands, len(form.specs)))) for slot, form in carried]
         return {slot.place: (form, operands) for slot, form, operands in held if form.kinds}
 
     def require_alike(self, variable: str, tensor: Tensor, name: str) -> None:
@@ -119,6 +119,7 @@ class Tensors:
             if source.variable(place.holder) is None:
                 raise Unguardable(f"its body assigns `{place.name}`, which no variable, attribute or item leads to")
         state = [given for given in program.inputs if given.is_written and given.role is not Role.CARRY]
+        state += [program.carries[carry] for carry in sorted(program.aliases.buffers)] if program.aliases else []
         if written := {id(tensors[position]): tensors[position] for given in state for position in given.sources}:
             groups = [*written.values()], [*{id(t): t for t in tensors if id(t) not in written}.values()]
             codes = ", ".join(listed(map(source.variable, group)) for group in groups)

@@ -14,7 +14,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from hopcompat import _compat
-from hopcompat._capture.forms import Form
+from hopcompat._ir.records import counter_device
 from hopcompat._program.guard import comparisons
 from hopcompat._program.guard.comparisons import is_value
 from hopcompat._program.guard.source import Source, Unguardable
@@ -24,6 +24,7 @@ from hopcompat._state import paths
 from hopcompat._state.footprint import Footprint, Namespace
 from hopcompat._state.origins import is_users
 from hopcompat._state.paths import MISSING, Child, Kind
+from hopcompat._state.types import NUMBER, Type
 
 _BY_EQUALITY = (int, float, complex, str, bytes, enum.Enum, type, types.ModuleType)
 _BOOKKEEPING = frozenset(vars(nn.Module())) - {"training", *_compat.MODULE_TABLES}
@@ -79,11 +80,11 @@ class Walk:
             self._source.require(f"type({item}) is int", f"`{name}`")
             self._source.require_size(item, size, f"`{name}`")
 
-    def _counted(self, code: str, form: Form, operands: list[Tensor], name: str) -> None:
+    def _counted(self, code: str, held: Type, operands: list[Tensor], name: str) -> None:
         """A number that is carried may have any value."""
-        device = next(tensor.device for tensor, leaf in zip(operands, form.changing) if isinstance(leaf, type))
+        device = counter_device([tensor for tensor, kind in zip(operands, held.form.kinds) if kind == NUMBER])
         tensors = self._source.keep(
-            f"{self._source.constant(form)}.tensors({code}, {self._source.constant(device)})", f"`{name}`"
+            f"{self._source.constant(held)}.tensors({code}, {self._source.constant(device)})", f"`{name}`"
         )
         self._queue.extend((f"{tensors}[{position}]", tensor, name, None) for position, tensor in enumerate(operands))
 

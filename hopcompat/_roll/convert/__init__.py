@@ -24,6 +24,7 @@ def convert(code: CodeType, namespace: dict[str, object], with_loops: bool) -> C
     calls.name_super(function, has_class="__class__" in code.co_freevars)
     if with_loops:
         _convert_loops(function, code.co_filename)
+        calls.divert_identities(function)
     calls.reach(function)
     return source.compiled(function, class_name, code)
 

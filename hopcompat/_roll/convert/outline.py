@@ -18,6 +18,9 @@ from malt.pyct.static_analysis import activity, liveness, reaching_fndefs
 from hopcompat._roll.convert import syntax
 from hopcompat._roll.sites import FLAG
 
+# torch's context managers, by the names under which they are called
+_NEVER_SWALLOW = ("no_grad", "enable_grad", "set_grad_enabled", "inference_mode", "autocast", "record_function")
+
 
 class _Namer:
     def new_symbol(self, stem: str, reserved: object) -> str:
@@ -100,7 +103,19 @@ def live_variables(function: ast.FunctionDef) -> dict[ast.stmt, Live]:
     tree = activity.resolve(qual_names.resolve(tree), context, None)
     liveness.resolve(reaching_fndefs.resolve(tree, context, graphs), context, graphs)
     keys = anno.Static.LIVE_VARS_IN, anno.Static.LIVE_VARS_OUT
-    return {node: Live(*(frozenset(map(str, anno.getanno(twin, key))) for key in keys)) for node, twin in twins.items()}
+    live = {node: Live(*(frozenset(map(str, anno.getanno(twin, key))) for key in keys)) for node, twin in twins.items()}
+    # An error may leave a `with` or a `try` at any point, so what is read from there on is live all through it.
+    for node in [node for node in live if not isinstance(node, (ast.If, *syntax.LOOPS))]:
+        always = live[node].after if isinstance(node, ast.With) else live[node].before
+        for inner in live.keys() & set(ast.walk(node)) - {node}:
+            live[inner] = Live(live[inner].before | always, live[inner].after | always)
+    return live
+
+
+def _may_swallow(node: ast.With) -> bool:
+    """Whether the code after it may run although its block has not run to the end."""
+    calls = [item.context_expr.func if isinstance(item.context_expr, ast.Call) else None for item in node.items]
+    return not all(getattr(call, "attr", getattr(call, "id", None)) in _NEVER_SWALLOW for call in calls)
 
 
 def _reading(nodes: Iterable[ast.AST]) -> ast.expr:
@@ -118,6 +133,9 @@ def _flow_outline(block: list[ast.stmt], twins: dict[ast.stmt, ast.stmt]) -> lis
         if isinstance(node, syntax.LOOPS):
             twins[node] = ast.While(_reading(heads), inner[0], inner[1] if node.orelse else [])
             return [twins[node]]
+        if isinstance(node, ast.With) and _may_swallow(node):
+            twins[node] = ast.If(_reading([]), inner[0], [])
+            return [_assignment(heads), twins[node]]
         if isinstance(node, ast.With):
             return [_assignment(heads), *inner[0]]
         if isinstance(node, (ast.Break, ast.Continue)):
@@ -126,7 +144,9 @@ def _flow_outline(block: list[ast.stmt], twins: dict[ast.stmt, ast.stmt]) -> lis
             return [_assignment([node])]
         # The parts of a `try` or a `match` may each run or not, and hand over to another at any point.
         anything: list[ast.stmt] = [ast.If(_reading([node]), [*part, ast.Expr(_reading([node]))], []) for part in inner]
-        return [ast.While(_reading([node]), anything, [])] if not jumps_in([node]) else [*anything]
+        anything = anything if jumps_in([node]) else [ast.While(_reading([node]), anything, [])]
+        twins[node] = anything[0]
+        return anything
 
     return [new for node in block for new in outline(node)]
 

@@ -6,7 +6,7 @@ import ast
 import threading
 from collections.abc import Collection, Sequence
 
-from hopcompat._roll.convert import comprehensions, jumps, lists, outline, subscripts, syntax
+from hopcompat._roll.convert import comprehensions, jumps, lists, outline, subscripts, syntax, writes
 from hopcompat._roll.sites import FLAG, Growing, Site, sites
 
 _lock = threading.Lock()
@@ -83,6 +83,9 @@ class _Converter:
             site.carried = tuple(sorted(assigned & (after | self._live[node].before | {shape.going})))
             site.going, site.obstacle = shape.going, shape.obstacle
             site.breaks = frozenset([shape.broke] if shape.broke else [])
+            afterwards = writes.Afterwards(self._function, node)
+            site.written_later, site.changed_later = afterwards.written, afterwards.changed
+            site.writes_others_later, site.with_other_names = afterwards.writes_others, afterwards.with_other_names
         if (found := self._found.get(node)) is not None:
             site.subscripts = tuple(found.subscripts)
             site.lists += tuple(map(Growing, found.collectors))
