@@ -164,9 +164,9 @@ class _Watching(nn.Module):
 
 def _rehearse(extractor: nn.Module, args: Sequence[Any]) -> None:
     """Call it once, and put back whatever that changed."""
-    from hopcompat._capture.closure import Closure
+    from hopcompat._state.snapshot import Snapshot
 
-    closure = Closure([extractor])
+    closure = Snapshot([extractor])
     tensors = [tensor for tensor in closure.tensors if not nn.parameter.is_lazy(tensor)]
     devices = {tensor.device for tensor in tensors if tensor.is_cuda}
     with torch.no_grad(), torch.random.fork_rng(devices):

@@ -16,7 +16,6 @@ from torch import Tensor
 from hopcompat import _compat, _trees
 from hopcompat._call import Call, Function, Tree, Use
 from hopcompat._capture import scratch, side_effects
-from hopcompat._capture.closure import MISSING, Change, Closure, Slot
 from hopcompat._capture.flow import Aliases
 from hopcompat._capture.identity import Identities
 from hopcompat._capture.numbers import named
@@ -27,6 +26,8 @@ from hopcompat._capture.variables import Role
 from hopcompat._context import switches
 from hopcompat._errors import FirstTrip, HopCompatError, StateError, TraceError, fail, user_line
 from hopcompat._ir.records import counter_device
+from hopcompat._state.paths import MISSING, Slot
+from hopcompat._state.snapshot import Change, Snapshot
 from hopcompat._state.types import TENSOR, Example, Type
 
 # A context in which symbolic sizes have a meaning
@@ -67,7 +68,7 @@ def capture_with_assignments(
     is_followed = call.kind not in ("probe", "inline") and (names is None or session is not None)
     identities = Identities(call, restores=names is None)
     while True:
-        places.closure = closure = Closure(call.functions if names is None else (), earlier=places.closure)
+        places.closure = closure = Snapshot(call.functions if names is None else (), earlier=places.closure)
         # Torch's operators take no symbolic float, so it travels as a number that might change.
         places.expect([*expected, *(Change(slot.name, slot.get(), slot.get(), slot) for slot in closure.floats)])
         extended, expected = places.extended(), []
@@ -92,7 +93,7 @@ def capture_with_assignments(
         places.add(outcome)
 
 
-def _capture(call: Call, scope: Scope, closure: Closure) -> Captured | list[Change]:
+def _capture(call: Call, scope: Scope, closure: Snapshot) -> Captured | list[Change]:
     """The capture, or else what a function changed in Python. Whatever happens, the changes are undone."""
 
     def review() -> None:
@@ -116,7 +117,7 @@ class _Places:
         self._device = counter_device([*call.carry, *call.xs, *([] if call.index is None else [call.index])])
         self._memos: list[Slot] = []
         self._fillers: dict[Slot, Tree] = {}
-        self.closure = Closure(())  # of the latest trace
+        self.closure = Snapshot(())  # of the latest trace
         self.carried: dict[Slot, Type] = {}
         self.changes: list[Change] = []  # that made a place a carried one
         self.produced: list[Slot] = []

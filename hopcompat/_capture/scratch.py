@@ -14,12 +14,13 @@ from torch import Tensor
 
 from hopcompat import _context, _trees
 from hopcompat._call import Call, Function, Tree
-from hopcompat._capture.closure import Change, Closure, Slot
 from hopcompat._capture.numbers import named
 from hopcompat._capture.session import Scope
 from hopcompat._capture.trace import capture
 from hopcompat._capture.work import Work, work_behind
 from hopcompat._ir.records import Spec
+from hopcompat._state.paths import Slot
+from hopcompat._state.snapshot import Change, Snapshot
 from hopcompat._state.types import Type
 
 
@@ -42,7 +43,7 @@ def _filler(like: Spec) -> Tensor:
 
 
 def _works(call: Call, values: dict[Slot, Tree], places: list[Slot]) -> list[Work]:
-    closure, keys, works = Closure(call.functions), {slot.place for slot in places}, {}
+    closure, keys, works = Snapshot(call.functions), {slot.place for slot in places}, {}
 
     def noting(position: int) -> Function:
         def function(carry: list[Tensor], x: list[Tensor]) -> tuple[list[Tensor], Tree]:

@@ -14,12 +14,12 @@ from torch.fx.node import map_aggregate
 from torch.fx.proxy import Attribute
 
 from hopcompat import _compat, _context
-from hopcompat._capture.closure import Change, Closure
 from hopcompat._compat import export as export_compat
 from hopcompat._errors import TraceError
 from hopcompat._fx import writes
 from hopcompat._fx.deferred import defer
 from hopcompat._fx.proxies import Mode, Recording, Value, in_place
+from hopcompat._state.snapshot import Change, Snapshot
 
 _DEVICES = ("cpu", "cuda", "hpu", "ipu", "maia", "mps", "mtia", "privateuseone", "xla", "xpu")
 _AUTOCAST_DEVICES = [device for device in _DEVICES if torch.amp.is_autocast_available(device)]
@@ -48,7 +48,7 @@ class FaithfulTracer(Tracer):
         torch.fx.node.has_side_effect(in_place)
         self._paths = {module: path for path, module in root.named_modules()}
         self._targets = {id(tensor): name for name, tensor in (*root.named_parameters(), *root.named_buffers())}
-        self._lasting = Closure([root]).names
+        self._lasting = Snapshot([root]).names
         modes = {module: module.training for module in self._paths}
         try:
             for module, path in self._paths.items():
@@ -117,7 +117,7 @@ class FaithfulTracer(Tracer):
 
     def _stateless(self, module: nn.Module, call: Callable[[], Any]) -> Any:
         """Make the call, which must not change a Python object: a graph would not do that again."""
-        closure = Closure([module])
+        closure = Snapshot([module])
         try:
             return call()
         finally:

@@ -24,7 +24,7 @@ from hopcompat._results import same_type
 if TYPE_CHECKING:
     from torch.export import ExportedProgram
 
-    from hopcompat._capture.closure import Change
+    from hopcompat._state.snapshot import Change
 
 _PROPERTIES: Any = Tensor
 
@@ -44,15 +44,15 @@ def export(
         dynamic_shapes: As for `torch.export.export`.
     """
     from hopcompat._backends.stock.export import is_for_onnx
-    from hopcompat._capture.closure import Closure, kept_by_classes
     from hopcompat._interop.export_validation import validate
+    from hopcompat._state.snapshot import Snapshot, kept_by_classes
 
     if not isinstance(module, nn.Module):
         fail(ArgumentError, f"`module` is a {describe(module)}. Call it from the `forward` of an `nn.Module`.")
     if not isinstance(args, (tuple, list)):
         fail(ArgumentError, f"`args` must be a tuple, but it is a {describe(args)}. Write `(x,)` for one argument.")
     start = time.perf_counter()
-    snapshot = Closure([module, *kept_by_classes(module)])
+    snapshot = Snapshot([module, *kept_by_classes(module)])
     lost: list[tuple[Change, str]] = []
     try:
         for layer in filter(_reads_values, module.modules()):
@@ -165,11 +165,11 @@ def _traced_call(
     `lost` gains the changes that the program cannot keep, each with the reason.
     """
     from hopcompat._capture import side_effects, small_sizes
-    from hopcompat._capture.closure import Closure
     from hopcompat._capture.indexing import Indexing
+    from hopcompat._state.snapshot import Snapshot
 
     traced = {identities[name]: tensor for name, tensor in _tensors(module).items()}
-    snapshot = Closure([module])
+    snapshot = Snapshot([module])
     try:
         # torch's own hook copies the root's assigned buffers one after the other, so that a swap goes wrong.
         with (

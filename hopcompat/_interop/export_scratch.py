@@ -16,12 +16,13 @@ from torch import Tensor, nn
 from hopcompat import _context
 from hopcompat._call import Call, Tree
 from hopcompat._capture import numbers, side_effects
-from hopcompat._capture.closure import Change, Closure, Slot, kept_by_classes
 from hopcompat._capture.session import Scope
 from hopcompat._capture.trace import capture
 from hopcompat._capture.work import Work, work_behind
 from hopcompat._errors import HopCompatError
 from hopcompat._program.stage import Lowering
+from hopcompat._state.paths import Slot
+from hopcompat._state.snapshot import Change, Snapshot, kept_by_classes
 from hopcompat._state.types import Type
 
 Forward = Callable[[nn.Module], Tree]
@@ -63,8 +64,8 @@ def runs_once_only(module: nn.Module, forward: Forward) -> bool:
     if not lowerings or any(lowering.call.kind == "while" for lowering in lowerings):
         return False
     with torch.random.fork_rng(), torch.no_grad(), contextlib.ExitStack() as stack:
-        stack.callback(Closure(kept_by_classes(module)).restore)
-        twin = copy.deepcopy(module, {id(t): t.detach().clone() for t in Closure([module]).tensors if not t.is_leaf})
+        stack.callback(Snapshot(kept_by_classes(module)).restore)
+        twin = copy.deepcopy(module, {id(t): t.detach().clone() for t in Snapshot([module]).tensors if not t.is_leaf})
         forward(twin)
         try:
             forward(twin)
@@ -75,11 +76,11 @@ def runs_once_only(module: nn.Module, forward: Forward) -> bool:
 
 def _trace(module: nn.Module, forward: Forward, lost: Collection[Slot], start: list[_Left]) -> _Traced:
     """One call, from a model whose places of `start` hold values of their types."""
-    closure, keys = Closure([module]), {slot.place for slot in lost}
+    closure, keys = Snapshot([module]), {slot.place for slot in lost}
     stand_ins = [[spec.zeros() for spec in place.type.specs] for place in start]
     left: list[_Left] = []
     works: list[Work] = []
-    others = Closure(kept_by_classes(module))
+    others = Snapshot(kept_by_classes(module))
 
     def call(carry: list[Tensor], _: list[Tensor]) -> tuple[list[Tensor], Tree]:
         for place, tensors in zip(start, stand_ins):

@@ -10,12 +10,12 @@ from torch import Tensor
 
 from hopcompat._call import Tree
 from hopcompat._capture.assignments import Assigned
-from hopcompat._capture.closure import Slot
 from hopcompat._capture.flow import Aliases
 from hopcompat._capture.variables import Role
 from hopcompat._ir.layouts import Order, in_order
 from hopcompat._ir.records import Record, Spec
 from hopcompat._results import Layout
+from hopcompat._state.paths import Slot
 from hopcompat._transforms.vjp import Plan
 
 

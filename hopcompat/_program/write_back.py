@@ -14,7 +14,6 @@ from hopcompat import _compat, _context
 from hopcompat._assertions import ensure
 from hopcompat._call import Apart, Tree
 from hopcompat._capture import generator
-from hopcompat._capture.closure import Slot
 from hopcompat._capture.identity import WROTE_START
 from hopcompat._capture.numbers import named
 from hopcompat._capture.session import Session
@@ -25,6 +24,7 @@ from hopcompat._ir import tracer
 from hopcompat._program import aliases, layer_rows, transform_state
 from hopcompat._program.program import Arguments, Input, Program
 from hopcompat._results import join, same_type
+from hopcompat._state.paths import Slot
 from hopcompat._state.types import Type
 
 

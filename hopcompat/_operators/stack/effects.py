@@ -15,10 +15,11 @@ import torch
 from torch import Tensor, nn
 
 from hopcompat import _context
-from hopcompat._capture.closure import MISSING, Change, Closure, Slot
 from hopcompat._capture.numbers import Number
 from hopcompat._errors import StateError, describe, fail
 from hopcompat._interop import export_buffers
+from hopcompat._state.paths import MISSING, Slot
+from hopcompat._state.snapshot import Change, Snapshot
 from hopcompat._state.types import IMMUTABLE
 
 _CONSTANTS = (*IMMUTABLE, slice, np.generic)
@@ -74,7 +75,7 @@ class Effects(NamedTuple):
 class Writer:
     """Writes the recipes of one run of a step."""
 
-    def __init__(self, closure: Closure, keeps_symbols: bool) -> None:
+    def __init__(self, closure: Snapshot, keeps_symbols: bool) -> None:
         """With `keeps_symbols`, a symbolic size still has a meaning when the recipe is followed."""
         self._closure, self._keeps_symbols = closure, keeps_symbols
         self._written: dict[int, tuple[object, Recipe]] = {}
