@@ -144,6 +144,10 @@ def by_attrgetter(patch):
     return lambda: get(holder), lambda: setattr(holder, "rate", 7.0)
 
 
+def shown(options):
+    return lambda: float(len(repr(options))), lambda: setattr(options, "rate", 7.25)
+
+
 def on_an_enum(patch):
     member = enum.Enum("Phase", "TRAIN").TRAIN
     member.rate = 1.0
@@ -181,6 +185,8 @@ BETWEEN_CALLS = {
     "attrgetter": by_attrgetter,
     "on an enum's member": on_an_enum,
     "UserDict": user_dict,
+    "repr of a SimpleNamespace": lambda patch: shown(types.SimpleNamespace(rate=1.0)),
+    "repr of parsed arguments": lambda patch: shown(argparse.Namespace(rate=1.0)),
     "swapped in NumPy": lambda patch: (lambda: float(np.cbrt(8)), lambda: patch.setattr(np, "cbrt", abs)),
 }
 
@@ -199,7 +205,8 @@ def test_a_change_between_calls_makes_one_new_program(name, monkeypatch):
 
 
 def test_an_entry_that_is_not_read_may_change(monkeypatch):
-    options = argparse.Namespace(table={"rate": 2.0, "step": 0.0}, history=[3.0], step=0.0)
+    options = type("Options", (), {})()
+    vars(options).update(table={"rate": 2.0, "step": 0.0}, history=[3.0], step=0.0)
     square = functools.lru_cache(lambda n: float(n * n))
 
     def read():

@@ -25,7 +25,7 @@ _PACKAGES = {
     Origin.MACHINERY: "torch torchgen torch_xla hopcompat mpmath typing_extensions",
     # pytest explains an `assert` that fails, and its objects lead to every test of the run.
     Origin.SEALED: "torch.fx sympy _pytest hopcompat._context hopcompat._program hopcompat._state "
-    "hopcompat._roll.sites",
+    "hopcompat._capture.identity hopcompat._roll.sites",
 }
 _BY_PACKAGE = {package: kind for kind, packages in _PACKAGES.items() for package in packages.split()}
 _PRIVATE_TO_TORCH = ("torch._", "torch.utils._")

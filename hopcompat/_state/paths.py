@@ -6,7 +6,6 @@
 from __future__ import annotations
 
 import abc
-import argparse
 import array
 import collections
 import contextvars
@@ -222,7 +221,7 @@ def field(holder: object, name: str) -> object:
 
 def is_read_whole(kind: type) -> bool:
     """Whether code that is not the user's reads an instance's attributes, so that no name in a body tells which."""
-    if kind in (types.SimpleNamespace, argparse.Namespace, types.FunctionType) or issubclass(kind, Tensor):
+    if kind is types.FunctionType or issubclass(kind, Tensor):
         return False
     bases = [origin(str(base.__module__)) for base in kind.__mro__[:-1] if base is not abc.ABC]
     return kind in _compat.pytree.SUPPORTED_NODES or not is_users(kind.__module__) or Origin.STANDARD in bases
