@@ -77,7 +77,8 @@ def _arguments(loop: Loop, operands: Sequence[Any], state: dict[int, Tensor], tr
 
 
 def _countdown(loop: Loop, length: Count) -> Tensor:
-    return torch.ops.aten.arange(length - 1, -1, -1, device=counter_device([*map(spec, inputs(loop.step))]))
+    """Torch 2.11 cannot compile an `arange` that counts down from a symbol: it recurses without end."""
+    return torch.ops.aten.arange(length, device=counter_device([*map(spec, inputs(loop.step))])).flip(0)
 
 
 def _bytes(loop: Loop, carries: list[int]) -> int:
