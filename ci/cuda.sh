@@ -16,8 +16,13 @@ done
 if $simulated; then
     $installed || environment .venv-simulated "${PYTHON:-python3}" torch==2.11.0 'nvidia-cuda-crt==13.0.*' -e '.[dev]'
     export PYTHONPATH=tests
-    # That test makes 80,000 trips, which is too many for Triton's interpreter.
-    arguments+=(-p simulated_gpu --deselect tests/test_compile.py::test_long_loops_and_their_errors)
+    # The simulator has no sparse kernels, and Triton's interpreter is too slow for thousands of trips or for training.
+    arguments+=(
+        -p simulated_gpu
+        --deselect=tests/test_layouts.py::test_a_sparse_gradient_stays_sparse_and_names_the_same_rows
+        --deselect=tests/test_compile.py::test_long_loops_and_their_errors
+        --deselect=tests/test_mnist.py::test_{tied_training_follows_the_python_loop,the_spiking_example_trains_compiled}
+    )
 else
     $installed || environment .venv-cuda "${PYTHON:-python3}" -e '.[dev]'
 fi

@@ -170,9 +170,10 @@ def test_the_same_draws_are_equal_as_in_python(body, grad):
         stacked = torch.stack([torch.stack(draws) for draws in calls])
         return (stacked[:, :, None] == stacked[:, None]).all(-1)
 
-    expected = equalities("cpu")
+    device = "cpu" if ON_XLA else DEVICE  # XLA has a generator of its own.
+    expected = equalities(device)
     with hc.lowered():
-        assert torch.equal(equalities("cpu" if ON_XLA else DEVICE), expected)  # XLA has a generator of its own.
+        assert torch.equal(equalities(device), expected)
 
 
 @pytest.mark.parametrize("body", [forked_and_seeded, only_forked, lambda x: x + torch.manual_seed(5).initial_seed()])

@@ -77,7 +77,7 @@ def _arguments(loop: Loop, operands: Sequence[Any], state: dict[int, Tensor], tr
 
 
 def _countdown(loop: Loop, length: Count) -> Tensor:
-    """Torch 2.11 cannot compile an `arange` that counts down from a symbol: it recurses without end."""
+    """On an `arange` that counts down from a symbol, `torch.compile` can recurse without end (2.11, 2.13)."""
     return torch.ops.aten.arange(length, device=counter_device([*map(spec, inputs(loop.step))])).flip(0)
 
 
