@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from hopcompat import _compat
-from hopcompat._errors import STEP_LIMIT, AssumptionError, StepLimitError, fail
+from hopcompat._errors import AssumptionError, HopCompatError, fail
 
 
 class Failure(NamedTuple):
@@ -29,8 +29,8 @@ def ensure(condition: Tensor, message: str, kind: type[Exception] | None = None)
         _compat.assert_async(condition, message)  # The host cannot wait here, so the user's CUDA graph checks it.
     elif condition:
         return
-    elif kind is None:
-        fail(StepLimitError if message.startswith(STEP_LIMIT) else AssumptionError, message)
+    elif kind is None or issubclass(kind, HopCompatError):
+        fail(kind or AssumptionError, message)
     else:
         raise kind.__new__(kind, message)  # Its constructor may take other arguments.
 

@@ -69,7 +69,7 @@ class Call:
     met: tuple[Hashable, ...] = ()  # the states from which earlier trips changed one
     line: str | None = None  # where the user wrote it, if that is not on the stack
     cause: str | None = None  # of a "trip": why the loop could not be traced whole
-    capture: Callable[..., Any] | None = None  # takes the place of `capture_with_assignments`, and gives the real call
+    capture: Callable[[Any], Any] | None = None  # traces the call in the driver's place, and gives the real one
     length: int = 0  # of a scan without `xs`, whose rows are the layers' tensors and numbers
     ending: Ending | None = None
     note: str = ""  # for `explain`
@@ -90,7 +90,11 @@ class Call:
         return torch.device("cpu") if self.index is None else self.index.device
 
 
-class Apart(NamedTuple):
+class Revised(BaseException):
+    """A function of a call raises this once it has learnt something that the functions before it must allow for."""
+
+
+class Peeled(NamedTuple):
     """The result of a "trip". The rest of the loop has not run."""
 
     result: Tree

@@ -13,17 +13,17 @@ import torch
 from hopcompat._state.origins import is_library
 
 
-class FirstTrip(enum.Enum):
-    """How a loop may get past an error that only its first trip causes."""
+class Peel(enum.Enum):
+    """How to peel a loop's first trip, if that trip alone causes an error."""
 
-    TRACED = enum.auto()  # by tracing that trip apart
-    RUN = enum.auto()  # by running it in Python
+    TRACED = enum.auto()  # trace it on its own
+    RUN = enum.auto()  # run it in Python
 
 
 class HopCompatError(ValueError):
     """Base of every error that hopcompat raises."""
 
-    first_trip: FirstTrip | None = None
+    peel: Peel | None = None
 
 
 class ArgumentError(HopCompatError):
@@ -60,7 +60,6 @@ class SetupError(HopCompatError):
 
 WRITES_XS = "The body writes to `{}`, a slice of the sequence that it scans.\nClone the slice before you write to it."
 GROWS = "Allocate what grows at its full size, as a static cache does, and write into it: `cache[:, position] = value`."
-STEP_LIMIT = "while_loop reached max_steps"
 
 _warned: dict[Any, Any] = {}
 
@@ -74,24 +73,22 @@ def user_line() -> str:
 
 
 def located(
-    kind: type[HopCompatError], message: str, line: str | None = None, first_trip: FirstTrip | None = None
+    kind: type[HopCompatError], message: str, line: str | None = None, peel: Peel | None = None
 ) -> HopCompatError:
     error = kind(f"{message}\n  at {line or user_line()}")
-    if first_trip is not None:
-        error.first_trip = first_trip
+    if peel is not None:
+        error.peel = peel
     return error
 
 
-def fail(
-    kind: type[HopCompatError], message: str, line: str | None = None, first_trip: FirstTrip | None = None
-) -> NoReturn:
+def fail(kind: type[HopCompatError], message: str, line: str | None = None, peel: Peel | None = None) -> NoReturn:
     if torch.compiler.is_dynamo_compiling():
         # With fullgraph=True this puts our words into torch's error. Otherwise the operator runs again
         # outside Dynamo and raises for real.
         from hopcompat._compat.frames import graph_break
 
         graph_break(f"hopcompat: {message}")
-    raise located(kind, message, line, first_trip)
+    raise located(kind, message, line, peel)
 
 
 def warn_uncompiled(label: str, cause: str) -> None:

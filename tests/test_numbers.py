@@ -9,9 +9,9 @@ from torch.overrides import get_testing_overrides, resolve_name
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import hopcompat as hc
-from hopcompat._capture import numbers
-from hopcompat._capture.numbers import Number
 from hopcompat._ir.records import all_nodes
+from hopcompat._trace import numbers
+from hopcompat._trace.numbers import Number
 
 on_the_cpu = pytest.mark.skipif(DEVICE != "cpu", reason="it asks torch's parser and its CPU kernels")
 TARGETS = [LOWERED, pytest.param("compiled", marks=pytest.mark.full)]

@@ -17,10 +17,10 @@ FILES = {
     for path in ROOT.rglob("*.py")
 }
 # A folder imports only those after it.
-STAGES = ["_tools", "_roll", "_fx", "_interop", "_operators", "_program", "_capture", "_transforms", "_backends"]
-STAGES += ["_ir", "_state", "_compat"]
+STAGES = ["_tools", "_roll", "_fx", "_interop", "_operators", "_program", "_staging", "_trace"]
+STAGES += ["_transforms", "_backends", "_ir", "_state", "_compat"]
 # These files of `_interop/` are what a body needs under Dynamo or export. Each stands where the named folder does.
-SERVING = {"dynamo": "_operators", "dynamo_effects": "_operators", "export_buffers": "_capture"}
+SERVING = {"dynamo": "_operators", "dynamo_effects": "_operators", "export_buffers": "_staging"}
 
 
 def imports(module):

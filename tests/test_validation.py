@@ -18,14 +18,14 @@ from torch.fx.node import map_aggregate
 import hopcompat as hc
 from hopcompat import _context
 from hopcompat._backends.cpp.rules import pointwise, reductions
-from hopcompat._capture.numbers import Number
-from hopcompat._capture.variables import Role, Trace
 from hopcompat._interop import export_validation
 from hopcompat._ir.records import Size
 from hopcompat._program import cache, stage, validation
 from hopcompat._program.validation import code, sandbox
 from hopcompat._roll import slices
 from hopcompat._state.snapshot import Snapshot
+from hopcompat._trace.numbers import Number
+from hopcompat._trace.variables import Role, Trace
 
 aten = torch.ops.aten
 

@@ -19,13 +19,13 @@ from torch.fx.node import map_arg
 
 from hopcompat import _context
 from hopcompat._call import Call, Function
-from hopcompat._capture import rebinding
-from hopcompat._capture.redirects import lifting
 from hopcompat._compat import FUNC_WRAPPERS, dynamo_bypassing_wrapper, tag_activation_checkpoint
 from hopcompat._interop import dynamo_effects as effects
+from hopcompat._operators import rebinding
 from hopcompat._program.execute import execute
 from hopcompat._program.stage import stage
 from hopcompat._results import conform, join, split
+from hopcompat._trace.redirects import lifting
 
 Tensors = list[Tensor]
 

@@ -10,11 +10,11 @@ from typing import Any
 
 from torch import Tensor
 
-from hopcompat._capture.indexing import Indexing
-from hopcompat._capture.rebinding import can_carry
 from hopcompat._compat import comptime
 from hopcompat._compat import dynamo as insides
 from hopcompat._errors import StateError, fail
+from hopcompat._operators.rebinding import can_carry
+from hopcompat._trace.rules.indexing import Indexing
 
 
 class Place:

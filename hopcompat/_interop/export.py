@@ -164,9 +164,9 @@ def _traced_call(
 
     `lost` gains the changes that the program cannot keep, each with the reason.
     """
-    from hopcompat._capture import side_effects, small_sizes
-    from hopcompat._capture.indexing import Indexing
     from hopcompat._state.snapshot import Snapshot
+    from hopcompat._trace import side_effects, small_sizes
+    from hopcompat._trace.rules.indexing import Indexing
 
     traced = {identities[name]: tensor for name, tensor in _tensors(module).items()}
     snapshot = Snapshot([module])

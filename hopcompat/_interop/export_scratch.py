@@ -15,15 +15,15 @@ from torch import Tensor, nn
 
 from hopcompat import _context
 from hopcompat._call import Call, Tree
-from hopcompat._capture import numbers, side_effects
-from hopcompat._capture.session import Scope
-from hopcompat._capture.trace import capture
-from hopcompat._capture.work import Work, work_behind
 from hopcompat._errors import HopCompatError
 from hopcompat._program.stage import Lowering
+from hopcompat._staging.capture import Capture
+from hopcompat._staging.fingerprints import Fingerprint, fingerprint_of
 from hopcompat._state.paths import Slot
 from hopcompat._state.snapshot import Change, Snapshot, kept_by_classes
 from hopcompat._state.types import Type
+from hopcompat._trace import numbers, side_effects
+from hopcompat._trace.session import Scope
 
 Forward = Callable[[nn.Module], Tree]
 
@@ -79,7 +79,7 @@ def _trace(module: nn.Module, forward: Forward, lost: Collection[Slot], start: l
     closure, keys = Snapshot([module]), {slot.place for slot in lost}
     stand_ins = [[spec.zeros() for spec in place.type.specs] for place in start]
     left: list[_Left] = []
-    works: list[Work] = []
+    fingerprints: list[Fingerprint] = []
     others = Snapshot(kept_by_classes(module))
 
     def call(carry: list[Tensor], _: list[Tensor]) -> tuple[list[Tensor], Tree]:
@@ -88,17 +88,19 @@ def _trace(module: nn.Module, forward: Forward, lost: Collection[Slot], start: l
         result = forward(module)
         changes = [change for change in closure.restore() if not side_effects.is_memo(change)]
         left[:] = [_left(c.slot, c) for c in changes if c.slot is not None and c.slot.place in keys]
-        works.append(work_behind([result, *(change.after for change in sorted(changes, key=lambda c: c.name))]))
+        fingerprints.append(
+            fingerprint_of([result, *(change.after for change in sorted(changes, key=lambda c: c.name))])
+        )
         return carry, None
 
     try:
         with torch.no_grad(), _context.following_assignments():
-            capture(Call("probe", "export", [call]), Scope(closure.names), closure.restore)
+            Capture(Call("probe", "export", [call]), Scope(closure.names), closure.restore).trace()
     finally:
         closure.restore()
         others.restore()
-    reads_left = any(id(tensor) in works[-1].read for tensors in stand_ins for tensor in tensors)
-    return _Traced(left, works[-1].calls, reads_left)
+    reads_left = any(id(tensor) in fingerprints[-1].read for tensors in stand_ins for tensor in tensors)
+    return _Traced(left, fingerprints[-1].calls, reads_left)
 
 
 def _left(slot: Slot, change: Change) -> _Left:

@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 from torch import Tensor
 
 from hopcompat import _compat, _trees
 from hopcompat._backends.copies import unfoldable
-from hopcompat._call import Call, Function, Request, Tree
+from hopcompat._call import Call, Function, Request, Revised, Tree
 from hopcompat._errors import ArgumentError, describe, fail
 from hopcompat._operators import values
 from hopcompat._operators.routing import device_of, differs_by_lane, lower, lowers, operator
@@ -98,7 +97,7 @@ def _lower(
             return Call("branch", label, [closed(function, None) for function in branches], index=index)
         homes = _Homes()
         functions = [closed(function, homes) for function in branches]
-        return Call("branch", label, functions, index=index, capture=homes.capture)
+        return Call("branch", label, functions, index=index)
 
     def closed(function: Callable[..., R], homes: _Homes | None) -> Function:
         def branch(carry: list[Tensor], _: list[Tensor]) -> tuple[list[Tensor], Tree]:
@@ -110,10 +109,6 @@ def _lower(
         return branch
 
     return lower(Request(branches[0], (label, index, tuple(branches), take, device), build))[1]
-
-
-class _Misplaced(BaseException):
-    """A branch has put a number on one device, and a later one has a tensor on another in its place."""
 
 
 class _Homes:
@@ -132,12 +127,5 @@ class _Homes:
             elif isinstance(leaf, Tensor) and position not in self._tensors:
                 self._tensors[position] = leaf.device
                 if self._numbers.get(position, leaf.device) != leaf.device:
-                    raise _Misplaced
+                    raise Revised  # An earlier side has put its number on another device.
         return structure.unflatten(leaves) if self._numbers else result
-
-    def capture(self, call: Call, *arguments: Any) -> object:
-        from hopcompat._capture.assignments import capture_with_assignments
-
-        while True:
-            with contextlib.suppress(_Misplaced):
-                return capture_with_assignments(call, *arguments)

@@ -11,7 +11,7 @@ from torch import Tensor
 from hopcompat import _trees
 from hopcompat._call import Tree
 from hopcompat._compat import pytree
-from hopcompat._errors import GROWS, CarryError, FirstTrip, describe, fail
+from hopcompat._errors import GROWS, CarryError, Peel, describe, fail
 from hopcompat._operators import values
 from hopcompat._results import same_type, sketch
 from hopcompat._trees import leaf_names, leaves_like
@@ -74,7 +74,7 @@ class Carry:
         """The tensors of what a trip returned, which must have this carry's types."""
         leaves = self._leaves_of(parts)
         if leaves is None or not self._keeps(leaves):
-            self._refuse(parts, None if self._forbidden(parts) else FirstTrip.TRACED)
+            self._refuse(parts, None if self._forbidden(parts) else Peel.TRACED)
         return [leaf for leaf in leaves if leaf is not None]
 
     def returned(self, parts: tuple[Tree, ...]) -> tuple[Tree, ...]:
@@ -138,16 +138,16 @@ class Carry:
         # The first trip has computed with too few digits.
         return values.is_rounded(given) and not _are_doubles([old]) and _are_doubles([new])
 
-    def _refuse(self, parts: tuple[Tree, ...], first_trip: FirstTrip | None) -> NoReturn:
+    def _refuse(self, parts: tuple[Tree, ...], peel: Peel | None) -> NoReturn:
         if self._leaves_of(parts) is not None:
-            fail(CarryError, "\n".join([self._problem(*row[:3]) for row in self._changes(parts)]), None, first_trip)
+            fail(CarryError, "\n".join([self._problem(*row[:3]) for row in self._changes(parts)]), None, peel)
         one = len(self.initial) == 1 == len(parts)
         before, after = (sketch(tree[0] if one else tree) for tree in (self.initial, parts))
         fail(
             CarryError,
             f"{self._body} changed the structure of the carry `{', '.join(self._roots())}`.\n"
             f"  before: {before}\n  after:  {after}\nReturn the same containers, with the same keys and lengths.",
-            first_trip=first_trip,
+            peel=peel,
         )
 
     def _problem(self, name: str, old: object, new: object) -> str:

@@ -13,9 +13,9 @@ from hopcompat import _compat, _context
 from hopcompat._call import Call, Tree
 from hopcompat._errors import ArgumentError, describe, fail
 from hopcompat._interop import export_buffers
-from hopcompat._operators import likeness
+from hopcompat._operators import structural_equality
 from hopcompat._operators.carry import Carry
-from hopcompat._operators.likeness import PLAIN, Comparison
+from hopcompat._operators.structural_equality import PLAIN, Comparison
 from hopcompat._state.paths import Path, assign_at, show, value_at
 
 Layer = Callable[..., Tree]
@@ -135,7 +135,9 @@ def _leaves(value: Any, path: Path, above: tuple[int, ...]) -> Iterator[tuple[Pa
     if isinstance(value, (Tensor, *PLAIN)) or (type(value) is tuple and all(isinstance(v, PLAIN) for v in value)):
         yield path, value
     elif id(value) not in above and (isinstance(value, nn.Module) or not callable(value)):
-        for step, child in likeness.members(value).items() if not isinstance(value, (set, frozenset)) else ():
+        for step, child in (
+            structural_equality.members(value).items() if not isinstance(value, (set, frozenset)) else ()
+        ):
             yield from _leaves(child, (*path, step), (*above, id(value))) if step else ()
 
 

@@ -16,15 +16,15 @@ from hopcompat._compat import distributed, pytree
 from hopcompat._errors import ArgumentError, HopCompatError, describe, fail, warn
 from hopcompat._operators import layer_call
 from hopcompat._operators.carry import Carry
-from hopcompat._operators.first_trips import FirstTrips
 from hopcompat._operators.layer_call import Apply, Layer
 from hopcompat._operators.matching import matcher
+from hopcompat._operators.mutation_check import Start
+from hopcompat._operators.peeling import Peeling
 from hopcompat._operators.routing import device_of, lower, lowers, operator
-from hopcompat._operators.second_opinion import Start
 
 if TYPE_CHECKING:
-    from hopcompat._capture.assignments import Tracing, WithAssignments
     from hopcompat._operators.stack.group import Applied
+    from hopcompat._staging.fixed_point import Setting, Settled
 
 C = TypeVar("C")
 
@@ -63,7 +63,7 @@ def scan_layers(layers: Iterable[Callable[..., Any]], x: C, *args: object, **kwa
     if not is_lowered:
         return _in_python(stack, apply, x, device)
     if not torch.compiler.is_dynamo_compiling():
-        from hopcompat._capture.generator import chained
+        from hopcompat._trace.randomness.generator import chained
 
         with chained():  # Grad may cut a stack into other loops, as where some layers are frozen.
             return _in_loops(stack, apply, x, device)
@@ -106,7 +106,7 @@ def _in_loops(layers: list[Layer], apply: Apply, x: Tree, device: torch.device) 
         try:
             final, applied = lower(_request(layers, start, apply, carry, device))
         except HopCompatError as error:
-            if not FirstTrips().may_run(error):
+            if not Peeling().may_run(error):
                 raise
             # A lazy module makes its parameters when it first runs.
             x, start = _in_python(layers[start : start + 1], apply, x, device), start + 1
@@ -127,12 +127,12 @@ def _in_loops(layers: list[Layer], apply: Apply, x: Tree, device: torch.device) 
 def _request(layers: list[Layer], start: int, apply: Apply, carry: Carry, device: torch.device) -> Request:
     """For the loop that begins at `layers[start]`. Its trace decides where it ends."""
 
-    def capture(_: Call, __: object, example: Callable[[Tensor], Tensor], tracing: Tracing) -> WithAssignments:
+    def capture(setting: Setting) -> Settled:
         from hopcompat._operators.stack.group import first_loop
         from hopcompat._operators.stack.trips import Stack
 
         _refuse_sharded(layers)
-        return first_loop(Stack(tuple(layers[start:]), apply, carry, device, example, tracing), start)
+        return first_loop(Stack(tuple(layers[start:]), apply, carry, device, setting), start)
 
     def trip(group: list[Layer], state: list[Tensor], _: list[Tensor]) -> tuple[list[Tensor], None]:
         (x,) = carry.pack(state)

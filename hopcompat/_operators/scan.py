@@ -12,7 +12,7 @@ from hopcompat._call import Tree
 from hopcompat._errors import ArgumentError, fail
 from hopcompat._operators import values
 from hopcompat._operators.carry import Carry
-from hopcompat._operators.first_trips import FirstTrips
+from hopcompat._operators.peeling import Peeling
 from hopcompat._operators.routing import device_of, operator
 from hopcompat._operators.rows import Rows
 from hopcompat._operators.steps import Steps
@@ -66,7 +66,7 @@ def scan(
     if not sequence.tensors:
         return carry.initial[0], cast("Y", [])
     rows = [tensor.flip(0) for tensor in sequence.tensors] if reverse else sequence.tensors
-    final, ys = Steps("scan", combine_fn, combine_fn, carry, sequence, device, FirstTrips(), unroll, checkpoints).over(
+    final, ys = Steps("scan", combine_fn, combine_fn, carry, sequence, device, Peeling(), unroll, checkpoints).over(
         rows
     )
 
@@ -91,7 +91,7 @@ def map(f: Callable[..., Y], xs: Tree, *args: object) -> Y:
         fail(ArgumentError, "`xs` holds no tensor to map over. Use `fori_loop` for a plain count.")
     carry = Carry([None], device, "f", lambda: ["carry"])
     arguments = list(args)  # In a list, an int that varies can give way to a symbol.
-    return Steps("map", f, lambda _, x: (None, f(x, *arguments)), carry, sequence, device, FirstTrips()).over(
+    return Steps("map", f, lambda _, x: (None, f(x, *arguments)), carry, sequence, device, Peeling()).over(
         sequence.tensors
     )[1]
 
@@ -119,12 +119,12 @@ def fori_loop(lower: int | Tensor, upper: int | Tensor, body_fn: Callable[[Tenso
         carry = Carry([init], device, "body_fn", lambda: roots()[1:])
         sequence = Rows(indices, 0, None, device)
         steps = Steps(
-            "fori_loop", body_fn, lambda c, i: (body_fn(i.clone(), c), None), carry, sequence, device, FirstTrips()
+            "fori_loop", body_fn, lambda c, i: (body_fn(i.clone(), c), None), carry, sequence, device, Peeling()
         )
         return steps.over([indices])[0]
     end = values.integer(upper, device, "`upper`").clone()
     carry = Carry([values.integer(lower, device, "`lower`"), init], device, "body_fn", roots, keeps_types=True)
     loop = While(
-        "fori_loop", lambda i, _: i < end, lambda i, c: (i + 1, body_fn(i, c)), body_fn, carry, device, FirstTrips()
+        "fori_loop", lambda i, _: i < end, lambda i, c: (i + 1, body_fn(i, c)), body_fn, carry, device, Peeling()
     )
     return loop.run()[1]

@@ -11,18 +11,18 @@ from torch import Tensor
 
 from hopcompat import _compat, _context, _trees
 from hopcompat._assertions import ensure
-from hopcompat._call import Apart, Call, Function, Request, Tree
-from hopcompat._errors import WRITES_XS, ArgumentError, FirstTrip, HopCompatError, StateError, describe, fail
+from hopcompat._call import Call, Function, Peeled, Request, Tree
+from hopcompat._errors import WRITES_XS, ArgumentError, HopCompatError, Peel, StateError, describe, fail
 from hopcompat._ir.records import Spec
 from hopcompat._operators import values
 from hopcompat._operators.branches import cond
 from hopcompat._operators.carry import Carry
-from hopcompat._operators.first_trips import MOST, FirstTrips
 from hopcompat._operators.matching import matcher
+from hopcompat._operators.mutation_check import Start, explain_write_to_xs
 from hopcompat._operators.outputs import Outputs
+from hopcompat._operators.peeling import MOST, Peeling
 from hopcompat._operators.routing import lower, lowers
 from hopcompat._operators.rows import Rows
-from hopcompat._operators.second_opinion import Start, explain_write_to_xs
 from hopcompat._results import conform, join, split
 from hopcompat._trees import leaf_names
 
@@ -35,7 +35,7 @@ class Steps:
     carry: Carry
     sequence: Rows
     device: torch.device
-    first_trips: FirstTrips
+    peeling: Peeling
     unroll: int = 1
     checkpoints: int | None = None
 
@@ -58,16 +58,16 @@ class Steps:
         try:
             final, ys = lower(self._request(rows))
         except HopCompatError as error:
-            if _is_empty(rows) and error.first_trip is FirstTrip.TRACED and self.first_trips.allow_another:
+            if _is_empty(rows) and error.peel is Peel.TRACED and self.peeling.allow_another:
                 return self._without_steps(rows)
-            if _is_empty(rows) or not self.first_trips.may_run(error):
+            if _is_empty(rows) or not self.peeling.may_run(error):
                 raise
             _, first = self._first()([tensor.clone() for tensor in self.carry.tensors], [row[0] for row in rows])
-            return self._rest(rows, _trees.map_tensors(torch.clone, first), self.first_trips.after_run())
-        if not isinstance(ys, Apart):
+            return self._rest(rows, _trees.map_tensors(torch.clone, first), self.peeling.after_run())
+        if not isinstance(ys, Peeled):
             return self.carry.pack(final)[0], ys
-        with self.first_trips.after(ys) as first_trips:
-            return self._rest(rows, ys.result, first_trips)
+        with self.peeling.after(ys) as peeling:
+            return self._rest(rows, ys.result, peeling)
 
     def _first(self) -> Function:
         """A step whose carry may come back with other types, and so is a result."""
@@ -79,8 +79,8 @@ class Steps:
 
         return first
 
-    def _rest(self, rows: list[Tensor], first: tuple[Tree, Tree], first_trips: FirstTrips) -> tuple[Tree, Tree]:
-        rest = replace(self, carry=self.carry.following(first[0]), first_trips=first_trips)
+    def _rest(self, rows: list[Tensor], first: tuple[Tree, Tree], peeling: Peeling) -> tuple[Tree, Tree]:
+        rest = replace(self, carry=self.carry.following(first[0]), peeling=peeling)
         if _compat.is_exporting() and not isinstance(rows[0].shape[0], int):
             return rest.of_any_length(rows, [first[1]])
         final, ys = rest.over([row[1:] for row in rows])
@@ -98,8 +98,8 @@ class Steps:
         if not has_settled:
             ensure(position == len(heads), f"The exported loop needs at least {len(heads) + 1} steps.")
             trip = lower(request)[1]
-            with self.first_trips.after(trip) as first_trips:
-                rest = replace(self, carry=self.carry.following(trip.result[0]), first_trips=first_trips)
+            with self.peeling.after(trip) as peeling:
+                rest = replace(self, carry=self.carry.following(trip.result[0]), peeling=peeling)
                 return rest.of_any_length(rows, [*heads, trip.result[1]])
         function, sequence, count, outcome = self.function, self.sequence, len(heads), replace(self)
 
@@ -144,7 +144,7 @@ class Steps:
         def build() -> Call:
             compiling = torch.compiler.is_dynamo_compiling()
             names = ["xs"] * len(rows) if compiling or sequence.is_count else sequence.names()
-            may_part = not compiling and not _is_empty(rows) and self.first_trips.allow_another
+            may_part = not compiling and not _is_empty(rows) and self.peeling.allow_another
             return Call(
                 "scan",
                 self.label,
@@ -156,10 +156,10 @@ class Steps:
                 xs_names=names,
                 unroll=self.unroll,
                 first_trip=self._first() if may_part else None,
-                met=self.first_trips.met,
+                met=self.peeling.met,
             )
 
-        options = self.label, self.unroll, self.checkpoints, self.first_trips.count
+        options = self.label, self.unroll, self.checkpoints, self.peeling.count
         given = (function, carry.given, tuple(rows), sequence.given, options)
         return Request(self.users_fn, given, build)
 

@@ -12,12 +12,11 @@ from typing_extensions import TypeVarTuple, Unpack
 
 from hopcompat import _compat, _context, _trees
 from hopcompat._assertions import ensure
-from hopcompat._call import Apart, Call, References, Request, Tree
+from hopcompat._call import Call, Peeled, References, Request, Tree
 from hopcompat._errors import (
-    STEP_LIMIT,
     ArgumentError,
-    FirstTrip,
     HopCompatError,
+    Peel,
     StateError,
     StepLimitError,
     describe,
@@ -26,10 +25,10 @@ from hopcompat._errors import (
 from hopcompat._operators import values
 from hopcompat._operators.branches import cond
 from hopcompat._operators.carry import Carry
-from hopcompat._operators.first_trips import FirstTrips
 from hopcompat._operators.matching import matcher
+from hopcompat._operators.mutation_check import Start
+from hopcompat._operators.peeling import Peeling
 from hopcompat._operators.routing import device_of, differs_by_lane, lower, lowers, operator
-from hopcompat._operators.second_opinion import Start
 
 Carries = TypeVarTuple("Carries")
 
@@ -89,7 +88,7 @@ def while_loop(
     device = device_of(carried_inputs, [cond_fn, body_fn])
     defaults = [f"carried_inputs[{position}]" for position in range(len(carried_inputs))]
     carry = Carry(carried_inputs, device, "body_fn", lambda: values.parameter_names(body_fn, defaults), None, True)
-    return While("while_loop", cond_fn, body_fn, body_fn, carry, device, FirstTrips(), max_steps, checkpoints).run()
+    return While("while_loop", cond_fn, body_fn, body_fn, carry, device, Peeling(), max_steps, checkpoints).run()
 
 
 @dataclass
@@ -100,7 +99,7 @@ class While:
     users_fn: Callable[..., Tree]  # what `body_fn` is made from
     carry: Carry
     device: torch.device
-    first_trips: FirstTrips
+    peeling: Peeling
     max_steps: int | None = None
     checkpoints: int | None = None
     done: int = 0  # the trips so far
@@ -115,12 +114,12 @@ class While:
         try:
             final, test = lower(self._request())
         except HopCompatError as error:
-            if self.answer is not None or not self.first_trips.may_run(error):
+            if self.answer is not None or not self.peeling.may_run(error):
                 raise
             return self._after_run()
-        if not isinstance(test, Apart):
+        if not isinstance(test, Peeled):
             return self._finished(final)
-        with self.first_trips.after(test):
+        with self.peeling.after(test):
             return self._after_test(test)
 
     @property
@@ -173,8 +172,8 @@ class While:
                 control + carry.tensors,
                 checkpoints=self.checkpoints,
                 carry_names=["(predicate)", "(wanted)", "(trips)"][:extra] + carry.names(),
-                first_trip=first_alone if self.first_trips.allow_another else None,
-                met=self.first_trips.met,
+                first_trip=first_alone if self.peeling.allow_another else None,
+                met=self.peeling.met,
                 references=references and references._replace(uses=(*[None] * extra, *references.uses)),
             )
 
@@ -183,7 +182,7 @@ class While:
 
     def _finished(self, final: list[Tensor]) -> tuple[Tree, ...]:
         if self.max_steps is not None and _context.switches.most_trips is None:
-            ensure(~final[1], _step_limit(self.max_steps))
+            ensure(~final[1], _step_limit(self.max_steps), StepLimitError)
         return self.carry.pack(final[self._extra :])
 
     def _in_python(self) -> tuple[Tree, ...]:
@@ -210,20 +209,20 @@ class While:
         if self.done != self._limit:
             return wanted
         if _context.switches.most_trips is None:
-            ensure(~wanted, _step_limit(self.done))
+            ensure(~wanted, _step_limit(self.done), StepLimitError)
         return False
 
     def _after_run(self) -> tuple[Tree, ...]:
         parts = self.carry.pack([tensor.clone() for tensor in self.carry.tensors])
         if not self._goes_on(_predicate(self.cond_fn(*parts), self.device)):
             return parts
-        return self._rest(_as_tuple(self.body_fn(*parts), self.carry), self.first_trips.after_run())
+        return self._rest(_as_tuple(self.body_fn(*parts), self.carry), self.peeling.after_run())
 
-    def _rest(self, parts: tuple[Tree, ...], first_trips: FirstTrips) -> tuple[Tree, ...]:
+    def _rest(self, parts: tuple[Tree, ...], peeling: Peeling) -> tuple[Tree, ...]:
         carry = self.carry.following(parts)
-        return replace(self, carry=carry, first_trips=first_trips, done=self.done + 1, answer=None).run()
+        return replace(self, carry=carry, peeling=peeling, done=self.done + 1, answer=None).run()
 
-    def _after_test(self, test: Apart) -> tuple[Tree, ...]:
+    def _after_test(self, test: Peeled) -> tuple[Tree, ...]:
         """Only the first test has run. Where its answer is not known yet, both outcomes must have one type."""
         wanted, tensors = self._goes_on(test.result[0]), list(test.result[1])
         if wanted is False or _compat.runs_for_real():
@@ -242,7 +241,7 @@ class While:
             # As operands, the functions are searched for what they change.
             return cond(wanted, taken, promoted, (self.cond_fn, self.body_fn))
         except StateError as error:
-            if error.first_trip is not FirstTrip.TRACED:
+            if error.peel is not Peel.TRACED:
                 raise
         ensure(cast(Tensor, wanted), f"{self.label} made no trip, but its state needs one. {test.cause}")
         return self._from_first_trip(tensors, test.cause)
@@ -254,17 +253,17 @@ class While:
             return state, carry.returned(_as_tuple(body_fn(*carry.pack(state)), carry))
 
         def build() -> Call:
-            met = self.first_trips.met
+            met = self.peeling.met
             return Call("trip", self.label, [trip], tensors, carry_names=carry.names(), met=met, cause=cause)
 
         try:
             _, first = lower(Request(self.users_fn, ("trip", body_fn, carry.given[0], tuple(tensors)), build))
         except HopCompatError as error:
-            if not self.first_trips.may_run(error):
+            if not self.peeling.may_run(error):
                 raise
-            return self._rest(trip([tensor.clone() for tensor in tensors], [])[1], self.first_trips.after_run())
-        with self.first_trips.after(first) as first_trips:
-            return self._rest(first.result, first_trips)
+            return self._rest(trip([tensor.clone() for tensor in tensors], [])[1], self.peeling.after_run())
+        with self.peeling.after(first) as peeling:
+            return self._rest(first.result, peeling)
 
 
 def _predicate(answer: object, device: torch.device) -> Tensor:
@@ -282,4 +281,5 @@ def _as_tuple(result: Tree, carry: Carry) -> tuple[Tree, ...]:
 
 
 def _step_limit(max_steps: int) -> str:
-    return f"{STEP_LIMIT}={max_steps} and cond_fn is still true. Raise max_steps, or make the loop end sooner."
+    fix = "Raise max_steps, or make the loop end sooner."
+    return f"while_loop reached max_steps={max_steps} and cond_fn is still true. {fix}"

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from hopcompat import _compat, _context
-from hopcompat._capture import identity
-from hopcompat._capture.flow import TRIPS, Aliases, Origin
 from hopcompat._program.program import Input, Program
+from hopcompat._staging import identity
+from hopcompat._staging.flow import TRIPS, Aliases, Origin
 
 Write = Callable[[list[Tensor], list[Tensor]], None]
 

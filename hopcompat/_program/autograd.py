@@ -13,9 +13,6 @@ from torch import Tensor
 
 from hopcompat import _backends, _compat
 from hopcompat._backends import copies
-from hopcompat._capture import backward
-from hopcompat._capture.session import current_session
-from hopcompat._capture.variables import Role
 from hopcompat._compat import autograd, transforms
 from hopcompat._errors import GradientError, fail, user_line
 from hopcompat._ir import tracer
@@ -25,6 +22,9 @@ from hopcompat._program import absence, lists, observed, transform_levels
 from hopcompat._program.absence import Gradients
 from hopcompat._program.program import Input, Part
 from hopcompat._program.transformed import Operation, calling
+from hopcompat._trace.gradients import backward
+from hopcompat._trace.session import current_session
+from hopcompat._trace.variables import Role
 from hopcompat._transforms.vjp.masking import Masked, masked
 
 Optionals = list[Tensor | None]
@@ -55,7 +55,7 @@ class Runner(Protocol):
 
 
 @dataclass(frozen=True)
-class Traced:
+class Uncompiled:
     """Hands records to the back end that suits what surrounds the call. Backward's are made anew each time."""
 
     part: Part
@@ -174,7 +174,7 @@ def _backward(ctx: Any, cotangents: Sequence[Tensor | None]) -> Optionals:
         ctx.others = {}
     is_batched = any([transforms.is_legacy_batched(cotangent) for cotangent in given if cotangent is not None])
     # A body may take a gradient through an earlier loop, whose compiled code cannot be traced.
-    is_traced_anew = tracer.current() is not None and not isinstance(run.runner, Traced)
+    is_traced_anew = tracer.current() is not None and not isinstance(run.runner, Uncompiled)
     if torch.is_grad_enabled() or _compat.is_transformed() or is_batched or is_traced_anew:
         operands = [_unchanged(run, *others[i]) if i in others else saved[i] for i in range(ctx.count)]
         gradients = transform_levels.gradients(run.runner.operation(operands), needed, operands, given)

@@ -18,7 +18,7 @@ from hopcompat._ir.sizes import Symbols, symbols
 from hopcompat._ir.specialize import specialized_record
 from hopcompat._ir.tracer import lock, trace_pure
 from hopcompat._program.absence import Gradients
-from hopcompat._program.autograd import Given, Traced
+from hopcompat._program.autograd import Given, Uncompiled
 from hopcompat._program.program import Part
 from hopcompat._program.sizes import Sizes
 from hopcompat._program.transformed import Length, Operation, calling
@@ -46,7 +46,7 @@ class CompiledPart:
         else:
             rows = range(record.carries, record.carries + record.xs)
             self._specs = [like.stacked(length) if i in rows else like for i, like in enumerate(self._specs)]
-        self._traced = Traced(part)
+        self._traced = Uncompiled(part)
         self._backward: dict[tuple[tuple[bool, ...], bool], _Function] = {}
         self._operations: dict[tuple[int, ...], Operation] = {}
         if not part.is_transformed:  # Otherwise only what a transform makes of it will run.

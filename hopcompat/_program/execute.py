@@ -11,15 +11,16 @@ from torch import Tensor
 from hopcompat import _compat
 from hopcompat._backends.stock import export
 from hopcompat._call import Tree
-from hopcompat._capture import generator, random, sparse
-from hopcompat._capture.session import current_session
-from hopcompat._capture.variables import Role
 from hopcompat._errors import StateError, fail
 from hopcompat._ir.records import Branch, Loop, Record, all_nodes, is_random
 from hopcompat._program import layer_rows, transform_levels
-from hopcompat._program.autograd import Runner, Traced, may_be_written, run_with_gradients
+from hopcompat._program.autograd import Runner, Uncompiled, may_be_written, run_with_gradients
 from hopcompat._program.program import Arguments, Input, Part, Program
 from hopcompat._program.write_back import write_back
+from hopcompat._trace.randomness import generator, random
+from hopcompat._trace.rules import sparse
+from hopcompat._trace.session import current_session
+from hopcompat._trace.variables import Role
 
 Values = dict[Input, Tensor]
 
@@ -35,7 +36,7 @@ def results_of(program: Program, arguments: Arguments, runners: Sequence[Runner]
     """The new values, and what the functions return. Nothing is written."""
     new: Values = {}
     returned: list[Tensor] = []
-    for part, runner in zip(program.parts, runners or [Traced(part) for part in program.parts]):
+    for part, runner in zip(program.parts, runners or [Uncompiled(part) for part in program.parts]):
         operands, record = bind(program, part, arguments.tensors, new), part.record
         length = operands[record.carries].shape[0] if isinstance(record, Loop) and record.xs else 0
         results = run(part, runner, operands, length, arguments.tensors)

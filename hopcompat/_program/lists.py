@@ -13,12 +13,12 @@ import torch
 from torch import Tensor
 
 from hopcompat import _compat
-from hopcompat._capture import backward
-from hopcompat._capture.session import current_session
 from hopcompat._compat import autograd, transforms
 from hopcompat._ir import cotangents
 from hopcompat._ir.records import Spec
 from hopcompat._program import observed
+from hopcompat._trace.gradients import backward
+from hopcompat._trace.session import current_session
 
 Optionals = tuple[Tensor | None, ...]
 

@@ -9,13 +9,13 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from hopcompat._call import Tree
-from hopcompat._capture.assignments import Assigned
-from hopcompat._capture.flow import Aliases
-from hopcompat._capture.variables import Role
 from hopcompat._ir.layouts import Order, in_order
 from hopcompat._ir.records import Record, Spec
 from hopcompat._results import Layout
+from hopcompat._staging.assignments import Assigned
+from hopcompat._staging.flow import Aliases
 from hopcompat._state.paths import Slot
+from hopcompat._trace.variables import Role
 from hopcompat._transforms.vjp import Plan
 
 

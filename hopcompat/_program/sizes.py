@@ -11,13 +11,13 @@ import torch
 from torch import Tensor
 
 from hopcompat import _compat
-from hopcompat._capture.session import current_session
 from hopcompat._compat.shapes import Environment
 from hopcompat._ir.records import Count
 from hopcompat._ir.sizes import Symbols
 from hopcompat._state import footprint
 from hopcompat._state.paths import Slot
 from hopcompat._state.snapshot import Snapshot
+from hopcompat._trace.session import current_session
 
 # For each name, the sizes that it has always had, with None for one that has varied
 History = dict[str, tuple[int | None, ...]]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -11,20 +12,21 @@ from torch import Tensor
 
 from hopcompat import _compat, _context
 from hopcompat._call import Call, Tree
-from hopcompat._capture import earlier, result_layouts
-from hopcompat._capture.assignments import WithAssignments, capture_with_assignments
-from hopcompat._capture.session import Session
-from hopcompat._capture.trace import Captured
-from hopcompat._capture.variables import Output, Role, Trace, Variable
-from hopcompat._errors import FirstTrip, HopCompatError, user_line
+from hopcompat._errors import user_line
 from hopcompat._ir import cotangents, tracer
 from hopcompat._ir.notes import marked_record
 from hopcompat._ir.records import Branch, Loop, Record, Spec
+from hopcompat._program.joins import joined
 from hopcompat._program.program import Arguments, Input, Part, Program
-from hopcompat._program.regions import with_regions
 from hopcompat._program.sizes import Sizes
 from hopcompat._results import Layout, split
+from hopcompat._staging import result_layouts
+from hopcompat._staging.capture import Captured
+from hopcompat._staging.fixed_point import Setting, Settled, settle
 from hopcompat._state.footprint import unwatched
+from hopcompat._trace.gradients import outer_graph
+from hopcompat._trace.session import Session
+from hopcompat._trace.variables import Output, Role, Trace, Variable
 from hopcompat._transforms.vjp import Plan, make_plan
 from hopcompat._transforms.vjp.masking import notes_in
 
@@ -54,7 +56,7 @@ class Staged(NamedTuple):
     touched: list[Tensor]  # the closed-over tensors that the body looked at, if only for their shape
     scanned: Sequence[Tensor]
     length: int  # of a scan without `xs`
-    readings: list[earlier.Reading]  # of autograd graphs from before the call
+    readings: list[outer_graph.Reading]  # of autograd graphs from before the call
 
     @property
     def sees_length(self) -> bool:
@@ -68,33 +70,21 @@ def stage(call: Call, names: dict[int, str] | None = None, sizes: Sizes | None =
 
     If the first trip changes a type, the program is that trip alone.
     """
-    try:
-        return _stage(call, names, sizes)
-    except HopCompatError as error:
-        if call.first_trip is None or error.first_trip is not FirstTrip.TRACED:
-            raise
-        cause = str(error)
-    return _stage(replace(call, kind="trip", functions=[call.first_trip], first_trip=None, cause=cause), names, sizes)
-
-
-def _stage(call: Call, names: dict[int, str] | None, sizes: Sizes | None) -> Staged:
     known = sizes or Sizes()
-    with _context.beneath_transforms(), earlier.noting() as readings:
+    with _context.beneath_transforms(), outer_graph.noting() as readings:
         found = _captured(call, names, known)
         with known.tracing():
             cutter = _Cutter(found.call, found.captured, is_compiled=sizes is not None)
-            program = replace(cutter.program(), assigned=tuple(found.assigned), cause=call.cause)
+            program = replace(cutter.program(), assigned=tuple(found.assigned), cause=found.call.cause)
     program = replace(program, aliases=found.aliases(cutter.tensors))
     objects, finish = found.call.ending or ((), None)
     arguments = Arguments(cutter.tensors, found.places, objects)
     return Staged(replace(program, finish=finish), arguments, found.touched, call.xs, found.call.length, readings)
 
 
-def _captured(call: Call, names: dict[int, str] | None, sizes: Sizes) -> WithAssignments:
-    def attempt(call: Call) -> WithAssignments:
-        return (call.capture or capture_with_assignments)(call, names, sizes.example, sizes.tracing)
-
-    return with_regions(attempt, call, lambda inner, known: stage(inner, known)[:2])
+def _captured(call: Call, names: dict[int, str] | None, sizes: Sizes) -> Settled:
+    join = functools.partial(joined, lambda inner, known: stage(inner, known)[:2])
+    return settle(call, Setting(join, names, sizes.example, sizes.tracing))
 
 
 def result_types(function: Callable[[], Tree], label: str, device: torch.device) -> tuple[list[Spec], Layout]:

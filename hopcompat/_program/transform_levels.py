@@ -15,7 +15,6 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from hopcompat import _compat
-from hopcompat._capture.session import current_session
 from hopcompat._compat import transforms
 from hopcompat._compat.transforms import Level
 from hopcompat._errors import TraceError, fail
@@ -23,6 +22,7 @@ from hopcompat._ir.records import Spec, is_inexact
 from hopcompat._program import absence
 from hopcompat._program.absence import Gradients
 from hopcompat._program.transformed import Operation, Partial
+from hopcompat._trace.session import current_session
 from hopcompat._transforms.dependence import Flags
 
 Optionals = list[Tensor | None]

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from hopcompat import _compat
-from hopcompat._capture.variables import Role
 from hopcompat._compat.transforms import vmap_levels
 from hopcompat._errors import StateError, fail
 from hopcompat._program.program import Arguments, Input, Program
+from hopcompat._trace.variables import Role
 
 
 def check_state(program: Program, arguments: Arguments, new: dict[Input, Tensor]) -> None:

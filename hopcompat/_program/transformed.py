@@ -27,7 +27,7 @@ from hopcompat._ir.tracer import lock, trace_pure
 from hopcompat._program.sizes import Sizes
 from hopcompat._transforms import jvp
 from hopcompat._transforms.dependence import Flags, positions, reached
-from hopcompat._transforms.vjp.halves import Halves, whole_backward
+from hopcompat._transforms.vjp.split import Split, whole_backward
 from hopcompat._transforms.vmap import Lanes, Vmap
 
 aten = torch.ops.aten
@@ -86,7 +86,7 @@ class Operation:
     def __post_init__(self) -> None:
         self._derived: dict[Hashable, Any] = {}
         self._differentiable: dict[Flags, Flags] = {}
-        self._halves: dict[Flags, Halves] = {}
+        self._halves: dict[Flags, Split] = {}
         self._underivable: set[Flags] = set()
 
     @cached_property
@@ -207,9 +207,9 @@ class Operation:
         specs = [spec(node) for node in inputs(self.graph)]
         return self._partial(trace_pure([pushed], specs + [specs[i] for i in positions(given)])[0][0])
 
-    def _halved(self, wanted: Flags) -> Halves:
+    def _halved(self, wanted: Flags) -> Split:
         if wanted not in self._halves:
-            self._halves[wanted] = Halves(self.graph, wanted, self._keeps_products)
+            self._halves[wanted] = Split(self.graph, wanted, self._keeps_products)
         return self._halves[wanted]
 
     @property

@@ -12,20 +12,20 @@ from torch import Tensor
 
 from hopcompat import _compat, _context
 from hopcompat._assertions import ensure
-from hopcompat._call import Apart, Tree
-from hopcompat._capture import generator
-from hopcompat._capture.identity import WROTE_START
-from hopcompat._capture.numbers import named
-from hopcompat._capture.session import Session
-from hopcompat._capture.side_effects import state_of
-from hopcompat._capture.variables import Role
+from hopcompat._call import Peeled, Tree
 from hopcompat._interop import export_buffers
 from hopcompat._ir import tracer
 from hopcompat._program import aliases, layer_rows, transform_state
 from hopcompat._program.program import Arguments, Input, Program
 from hopcompat._results import join, same_type
+from hopcompat._staging.identity import WROTE_START
 from hopcompat._state.paths import Slot
 from hopcompat._state.types import Type
+from hopcompat._trace.numbers import named
+from hopcompat._trace.randomness import generator
+from hopcompat._trace.session import Session
+from hopcompat._trace.side_effects import state_of
+from hopcompat._trace.variables import Role
 
 
 def write_back(
@@ -49,7 +49,7 @@ def write_back(
     met = tuple(state_of(slot.name, value) for (slot, value), assigned in pairs if assigned.results is not None)
     met += (WROTE_START,) if program.aliases is not None and program.aliases.writes_start else ()
     carries, result = _write_back(program, arguments, new, returned)
-    return carries, Apart(result, program.cause, met, undo)
+    return carries, Peeled(result, program.cause, met, undo)
 
 
 def _write_back(

@@ -12,13 +12,13 @@ from typing import Any
 from torch import Tensor
 
 from hopcompat import _compat
-from hopcompat._capture.session import Session, current_session
-from hopcompat._capture.variables import Role
 from hopcompat._roll import outcomes
 from hopcompat._roll.packing import Packed, Unrollable
 from hopcompat._roll.sites import FLAG, Notes
 from hopcompat._roll.variables import shown
 from hopcompat._state.types import TENSOR
+from hopcompat._trace.session import Session, current_session
+from hopcompat._trace.variables import Role
 
 
 def active_session() -> Session:

@@ -13,23 +13,23 @@ from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from hopcompat import _compat
-from hopcompat._capture.numbers import Number
-from hopcompat._capture.session import current_session
 from hopcompat._compat.transforms import in_vmap
 from hopcompat._operators.carry import Carry
-from hopcompat._operators.first_trips import FirstTrips
+from hopcompat._operators.peeling import Peeling
 from hopcompat._operators.while_loop import While
 from hopcompat._roll import aliases, objects, outcomes, sequences, slices, zeros
 from hopcompat._roll.branches import is_traced
-from hopcompat._roll.items import Items, Run
+from hopcompat._roll.items import Items, Segment
 from hopcompat._roll.packing import BARE_TENSOR, Opaque, Packed, Unrollable, unpack, zeros_of
-from hopcompat._roll.plans import MOST_APART, Plan
+from hopcompat._roll.plans import MOST_PEELED, Plan
 from hopcompat._roll.scans import Values, scan
 from hopcompat._roll.sequences import Count, Counted, Range
 from hopcompat._roll.sites import Notes, Site
 from hopcompat._roll.trips import Body, State, Trip
 from hopcompat._roll.variables import UNBOUND, Variables
 from hopcompat._state.numbers import as_tensor
+from hopcompat._trace.numbers import Number
+from hopcompat._trace.session import current_session
 
 # A loop that may end early and fills a list runs in scans of this length, then twice that, and so on.
 FIRST_STRETCH = 64
@@ -74,7 +74,7 @@ class Attempt:
         lists = tuple(variables.lists)
         grown = [growing.name for growing in lists]
         for name, value in variables.every().items():
-            if type(value) is Items and name not in grown and not value.has_runs:
+            if type(value) is Items and name not in grown and not value.has_segments:
                 variables[name] = value.plain()
         carry, shared = {}, set(self._plan.shared)
         for name, value in variables.state([name for name in site.carried if name not in shared]).items():
@@ -139,7 +139,7 @@ class Attempt:
             left = None if count is None else as_tensor(count - self.done, device)
             counting = _Counting(trip, steps)
             state = Carry((carry, first, left), device, "body_fn", lambda: ["carry", "item", "left"], None, True)
-            loop = While("while_loop", counting.goes_on, counting, counting, state, device, FirstTrips())
+            loop = While("while_loop", counting.goes_on, counting, counting, state, device, Peeling.none())
             loop.references = functools.partial(trip.references, carry)
             final = loop.run()[0]
         self._finish(trip, final)
@@ -189,21 +189,21 @@ class Attempt:
         targets = {part.subscript.collector: part for part in found.values()}
         for growing in trip.lists:
             if (growing.name, "rows") in outputs:
-                run = _flattened(growing.name, outputs, padding, final)
+                segment = _flattened(growing.name, outputs, padding, final)
                 if growing.name in targets:
-                    slices.write(targets[growing.name], run)
+                    slices.write(targets[growing.name], segment)
                 else:
-                    self._variables.extend(growing, [run], final)
+                    self._variables.extend(growing, [segment], final)
 
 
 def _padding(length: Count) -> int:
     """How many idle trips make a dynamic length at least 2. Export assumes that of a size, and cannot scan none."""
     if not isinstance(length, torch.SymInt) or not _compat.is_exporting():
         return 0
-    return next((extra for extra in range(MOST_APART + 2) if statically_known_true(length + extra >= 2)), 2)
+    return next((extra for extra in range(MOST_PEELED + 2) if statically_known_true(length + extra >= 2)), 2)
 
 
-def _flattened(name: str, outputs: Values, padding: int, final: State) -> Run:
+def _flattened(name: str, outputs: Values, padding: int, final: State) -> Segment:
     """From the items of each trip to all items."""
 
     def flat(tensor: Tensor) -> Tensor:
@@ -211,12 +211,12 @@ def _flattened(name: str, outputs: Values, padding: int, final: State) -> Run:
 
     rows, mask, holder = (outputs.get((name, part)) for part in ("rows", "mask", "holder"))
     assert rows is not None
-    run = Run(rows.map(flat), None if mask is None else flat(mask.tensors[0]))
+    segment = Segment(rows.map(flat), None if mask is None else flat(mask.tensors[0]))
     if padding and mask is None:
-        run.idle = 0, padding * rows.tensors[0].shape[1]
+        segment.idle = 0, padding * rows.tensors[0].shape[1]
     elif holder is not None and (last := final.get(unpack(holder, ""))) is not None:
-        run.lend(-1, last)
-    return run
+        segment.lend(-1, last)
+    return segment
 
 
 class _Counting:

@@ -12,21 +12,22 @@ from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from hopcompat import _compat, _context
 from hopcompat._assertions import ensure
-from hopcompat._capture import identity
-from hopcompat._capture.numbers import Number
-from hopcompat._capture.session import current_session
-from hopcompat._capture.variables import Role
+from hopcompat._call import Revised
 from hopcompat._compat.transforms import in_vmap
 from hopcompat._errors import CarryError, HopCompatError
 from hopcompat._operators.branches import cond, switch
 from hopcompat._operators.routing import differs_by_lane
 from hopcompat._roll import aliases, objects, outcomes
-from hopcompat._roll.items import Run, as_run, mask_of
+from hopcompat._roll.items import Segment, as_segment, mask_of
 from hopcompat._roll.packing import BARE_TENSOR, Differs, Opaque, Packed, Unrollable, widened, zeros_of
 from hopcompat._roll.sites import Notes, Site, sites
 from hopcompat._roll.variables import UNBOUND, Variables, shown
+from hopcompat._staging import identity
 from hopcompat._state.numbers import as_tensor
 from hopcompat._state.types import Type, Widening
+from hopcompat._trace.numbers import Number
+from hopcompat._trace.session import current_session
+from hopcompat._trace.variables import Role
 
 Flag = bool | Tensor
 Side = Callable[[], object]
@@ -75,10 +76,6 @@ def branch(number: int, flag: Flag, first: Side, second: Side) -> None:
             first() if flag else second()  # The capture then traces the rest of the body once for each answer.
 
 
-class _Widened(Exception):
-    """A side returns more than one that was traced before it."""
-
-
 def choose(
     site: Site, variables: Variables, flag: Tensor, first: Side, second: Side | None, is_padding: bool = False
 ) -> None:
@@ -88,16 +85,11 @@ def choose(
     """
     notes = Notes()
     sides = [functools.partial(_traced_side, site, variables, flag.device, notes, side) for side in (first, second)]
-    while True:
-        notes.is_settled = False
-        identity.note_skipping(second is None)
-        try:
-            results = cond(flag, sides[0], sides[1])
-            break
-        except _Widened:
-            continue
-        finally:
-            identity.note_skipping(False)
+    identity.note_skipping(second is None)
+    try:
+        results = cond(flag, sides[0], sides[1])
+    finally:
+        identity.note_skipping(False)
     _take(variables, notes, results, is_padding)
 
 
@@ -129,12 +121,12 @@ def _take(variables: Variables, notes: Notes, results: dict[Any, Packed], is_pad
     variables.assign(results)
     objects.part(notes, variables.every())
     for growing in variables.lists:
-        runs: list[Run] = []
-        while (rows := (growing.name, len(runs), "rows")) in results:
-            mask = (growing.name, len(runs), "mask")
+        segments: list[Segment] = []
+        while (rows := (growing.name, len(segments), "rows")) in results:
+            mask = (growing.name, len(segments), "mask")
             is_masked = mask in notes.partial or (rows in notes.partial and not is_padding)
-            runs.append(Run(results[rows], results[mask].tensors[0] if is_masked else None))
-        variables.extend(growing, runs, results)
+            segments.append(Segment(results[rows], results[mask].tensors[0] if is_masked else None))
+        variables.extend(growing, segments, results)
 
 
 def _traced_side(
@@ -154,11 +146,11 @@ def _traced_side(
         results: dict[Any, Packed] = {name: variables.pack(name, after[name]) for name in changed}
         for growing in lists:
             for position, part in enumerate(variables[growing.name].parts):
-                objects.note_items(growing.name, [] if type(part) is Run else [part])
-                run = as_run(part, growing.name, device)
-                results[growing.name, position, "rows"] = run.padded
-                results[growing.name, position, "mask"] = Packed([mask_of(run)], BARE_TENSOR)
-                notes.partial.update([] if run.mask is None else [(growing.name, position, "mask")])
+                objects.note_items(growing.name, [] if type(part) is Segment else [part])
+                segment = as_segment(part, growing.name, device)
+                results[growing.name, position, "rows"] = segment.padded
+                results[growing.name, position, "mask"] = Packed([mask_of(segment)], BARE_TENSOR)
+                notes.partial.update([] if segment.mask is None else [(growing.name, position, "mask")])
         objects.note_side(notes, {name: after[name] for name in changed}, around, is_real=side is not None)
         if side is not None and not any(variables[name] is True for name in site.breaks):
             aliases.note_side(notes, results)
@@ -178,5 +170,6 @@ def _agree(notes: Notes, results: dict[Any, Packed]) -> None:
                 f"`{name}` is {first} on one side of an `if` and {packed.type} on the other. Give both one type."
             )
     if notes.is_settled and notes.types != known:
-        raise _Widened
+        notes.is_settled = False
+        raise Revised  # This side returns more than one that was traced before it.
     notes.is_settled = True

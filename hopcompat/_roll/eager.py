@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from hopcompat._roll import outcomes
-from hopcompat._roll.items import as_run
+from hopcompat._roll.items import as_segment
 from hopcompat._roll.packing import Packed, unpack, widened
 from hopcompat._roll.sites import Growing, Site, Subscript
 from hopcompat._roll.variables import Variables, shown
@@ -36,7 +36,7 @@ def eager_trip(
         after = variables.state(site.carried)
         new = {name: widened(variables.pack(name, after[name]), old.type) for name, old in carry.items()}
         added = [(growing.name, part) for growing in lists for part in variables[growing.name].parts]
-        return new, {(name, i): as_run(part, name, device).padded for i, (name, part) in enumerate(added)}
+        return new, {(name, i): as_segment(part, name, device).padded for i, (name, part) in enumerate(added)}
 
 
 def named_items(outputs: Mapping[tuple[str, object], Packed]) -> dict[str, Tensor]:

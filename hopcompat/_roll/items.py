@@ -13,24 +13,24 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from hopcompat import _compat
 from hopcompat._assertions import ensure
-from hopcompat._capture.numbers import Number
-from hopcompat._capture.session import current_session
 from hopcompat._errors import TraceError
 from hopcompat._ir import layouts
 from hopcompat._program import lists
 from hopcompat._roll.packing import BARE_TENSOR, Differs, Opaque, Packed, Unrollable, pack, unpack
 from hopcompat._roll.sites import Growing
+from hopcompat._trace.numbers import Number
+from hopcompat._trace.session import current_session
 
 _CPU = torch.device("cpu")
 
 
 @dataclass(eq=False)
-class Run:
+class Segment:
     """Consecutive items, as the rows of tensors."""
 
     padded: Packed
     mask: Tensor | None = None  # which of the rows are items, if not all are
-    newest: Sequence[Any] = ()  # the list's newest items when the run was added, which a mask would hide
+    newest: Sequence[Any] = ()  # the list's newest items when the segment was added, which a mask would hide
     idle: tuple[int, int] = 0, 0  # how many rows of zeros, at the start and at the end, are no items
     # The items that the user's code holds, and so may write to, by position: each with its versions
     lent: dict[int, tuple[Packed, list[int]]] = field(default_factory=dict)
@@ -107,69 +107,77 @@ class Run:
             items[position] = unpack(item, "an item")
         return items
 
-    def flipped(self) -> Run:
-        run = Run(self.padded.map(lambda rows: rows.flip(0)), None if self.mask is None else self.mask.flip(0))
-        run.idle = self.idle[::-1]
-        run.lent = {self._from_the_end(-1 - position): held for position, held in self.lent.items()}
-        return run
+    def flipped(self) -> Segment:
+        segment = Segment(self.padded.map(lambda rows: rows.flip(0)), None if self.mask is None else self.mask.flip(0))
+        segment.idle = self.idle[::-1]
+        segment.lent = {self._from_the_end(-1 - position): held for position, held in self.lent.items()}
+        return segment
 
 
-def as_run(part: object, name: str, device: torch.device) -> Run:
-    if type(part) is Run:
-        return Run(part.rows) if part.lent or any(part.idle) else part
-    run = Run(pack(part, f"{name}[-1]", device).map(lists.as_row))
-    if not run.padded.tensors:
+def as_segment(part: object, name: str, device: torch.device) -> Segment:
+    if type(part) is Segment:
+        return Segment(part.rows) if part.lent or any(part.idle) else part
+    segment = Segment(pack(part, f"{name}[-1]", device).map(lists.as_row))
+    if not segment.padded.tensors:
         raise Opaque(f"An item of `{name}` holds no tensor or number. Add such items outside the loop.")
-    return run
+    return segment
 
 
-def joined(runs: Sequence[Run], name: str) -> Run:
-    if len(runs) == 1:
-        return runs[0]
-    types = [(run.padded.form, [(t.shape[1:], t.dtype, t.device) for t in run.padded.tensors]) for run in runs]
+def joined(segments: Sequence[Segment], name: str) -> Segment:
+    if len(segments) == 1:
+        return segments[0]
+    types = [
+        (segment.padded.form, [(t.shape[1:], t.dtype, t.device) for t in segment.padded.tensors])
+        for segment in segments
+    ]
     if any(other != types[0] for other in types):
         raise Differs(f"The items of `{name}` differ in type or shape. Give each kind a list of its own.")
-    columns = zip(*[run.padded.tensors for run in runs])
-    rows = Packed([torch.cat(column) for column in columns], runs[0].padded.form)
-    return Run(rows, None if all(run.mask is None for run in runs) else torch.cat([mask_of(run) for run in runs]))
+    columns = zip(*[segment.padded.tensors for segment in segments])
+    rows = Packed([torch.cat(column) for column in columns], segments[0].padded.form)
+    return Segment(
+        rows,
+        None
+        if all(segment.mask is None for segment in segments)
+        else torch.cat([mask_of(segment) for segment in segments]),
+    )
 
 
-def mask_of(run: Run) -> Tensor:
-    rows = run.padded.tensors[0]
-    return torch.ones(rows.shape[0], dtype=torch.bool, device=rows.device) if run.mask is None else run.mask
+def mask_of(segment: Segment) -> Tensor:
+    rows = segment.padded.tensors[0]
+    return torch.ones(rows.shape[0], dtype=torch.bool, device=rows.device) if segment.mask is None else segment.mask
 
 
 class Items:
     def __init__(self, items: list[Any]) -> None:
-        self.parts = items  # items and runs
+        self.parts = items  # items and segments
         self.is_shared = False  # whether the user's code has been given `parts`, which must then hold only items
         self.is_spent = False  # whether nothing reads it after the present call
         self.has_slices = False
 
     @property
-    def has_runs(self) -> bool:
-        return not self.is_shared and any(type(part) is Run for part in self.parts)
+    def has_segments(self) -> bool:
+        return not self.is_shared and any(type(part) is Segment for part in self.parts)
 
     def plain(self) -> list[Any]:
-        if self.has_runs:
-            self.parts = [item for part in self.parts for item in (part.items() if type(part) is Run else [part])]
+        if self.has_segments:
+            self.parts = [item for part in self.parts for item in (part.items() if type(part) is Segment else [part])]
         self.is_shared = True
         return self.parts
 
-    def whole(self) -> Run | None:
-        """All items as one run, if some are in a run and all have one type."""
+    def whole(self) -> Segment | None:
+        """All items as one segment, if some are in a segment and all have one type."""
         with contextlib.suppress(Unrollable):
-            if self.has_runs:
-                device = next(part for part in self.parts if type(part) is Run).padded.tensors[0].device
-                return joined([as_run(part, "", device) for part in self.parts], "")
+            if self.has_segments:
+                device = next(part for part in self.parts if type(part) is Segment).padded.tensors[0].device
+                return joined([as_segment(part, "", device) for part in self.parts], "")
         return None
 
-    def add(self, runs: Sequence[Run], at_front: bool, newest: Sequence[Any], count: Any) -> None:
-        """`runs` are in the order in which they were made. `newest` and `count` describe the list with them."""
-        runs = [run.flipped() for run in runs] if at_front else runs
-        for run in runs[-1:]:
-            run.newest = newest
-        self.parts[:] = [*runs[::-1], *self.parts] if at_front else [*self.parts, *runs]
+    def add(self, segments: Sequence[Segment], at_front: bool, newest: Sequence[Any], count: Any) -> None:
+        """`segments` are in the order in which they were made. `newest` and `count` describe the list with them."""
+        segments = [segment.flipped() for segment in segments] if at_front else segments
+        for segment in segments[-1:]:
+            segment.newest = newest
+        self.parts[:] = [*segments[::-1], *self.parts] if at_front else [*self.parts, *segments]
 
     def newest(self, count: int, at_front: bool) -> list[Any]:
         """Up to `count` items, the newest first."""
@@ -177,7 +185,7 @@ class Items:
         for part in self.parts if at_front else reversed(self.parts):
             if not (missing := count - len(found)):
                 break
-            if type(part) is not Run:
+            if type(part) is not Segment:
                 found.append(part)
             elif len(part.newest) >= missing:
                 found += part.newest[:missing]
@@ -186,7 +194,11 @@ class Items:
         return found
 
     def length(self) -> Any:
-        return sum(part.length if type(part) is Run else 1 for part in self.parts) if self.has_runs else len(self.parts)
+        return (
+            sum(part.length if type(part) is Segment else 1 for part in self.parts)
+            if self.has_segments
+            else len(self.parts)
+        )
 
     # What the user's code may do with it
 
@@ -194,7 +206,7 @@ class Items:
         self.parts.append(item)
 
     def insert(self, position: int, item: object) -> None:
-        (self.parts if position == 0 or not self.has_runs else self.plain()).insert(position, item)
+        (self.parts if position == 0 or not self.has_segments else self.plain()).insert(position, item)
 
     def extend(self, items: Iterable[object]) -> None:
         for item in list(items):
@@ -217,19 +229,19 @@ class Items:
         self.plain()[index] = value
 
     def __getitem__(self, index: Any) -> Any:
-        if not self.has_runs:
+        if not self.has_segments:
             return Items(self.parts[index]) if type(index) is slice else self.parts[index]
         self.has_slices |= type(index) is slice
         if type(index) is slice and index == slice(None, None, -1):
             return Items(_reversed(self.parts))
         if type(index) is int and (found := self._located(index)) is not None:
-            return found[0].item(found[1]) if type(found[0]) is Run else found[0]
+            return found[0].item(found[1]) if type(found[0]) is Segment else found[0]
         is_forward = type(index) is not slice or index.step is None or index.step > 0
-        if not is_forward or (run := self.whole()) is None:
+        if not is_forward or (segment := self.whole()) is None:
             return self.plain()[index]
         if type(index) is not slice:
-            return run.item(index)
-        part = Items([Run(run.rows.map(lambda rows: lists.part(rows, index)))])
+            return segment.item(index)
+        part = Items([Segment(segment.rows.map(lambda rows: lists.part(rows, index)))])
         part.has_slices = True
         return part
 
@@ -237,7 +249,7 @@ class Items:
         """The part that has this item, and where, unless that depends on a dynamic length."""
         left = index if index >= 0 else -1 - index
         for part in self.parts if index >= 0 else reversed(self.parts):
-            length = part.length if type(part) is Run else 1
+            length = part.length if type(part) is Segment else 1
             if type(length) is not Number and statically_known_true(left < length):
                 return part, left if index >= 0 else -1 - left
             if type(length) is not int:
@@ -247,7 +259,7 @@ class Items:
 
 
 def _reversed(parts: Sequence[object]) -> list[object]:
-    return [part.flipped() if type(part) is Run else part for part in reversed(parts)]
+    return [part.flipped() if type(part) is Segment else part for part in reversed(parts)]
 
 
 class Recording(Items):
@@ -265,10 +277,10 @@ class Recording(Items):
             "items into a tensor of the full size."
         )
 
-    def add(self, runs: Sequence[Any], at_front: bool, newest: Sequence[Any], count: Any) -> None:
+    def add(self, segments: Sequence[Any], at_front: bool, newest: Sequence[Any], count: Any) -> None:
         if at_front != self._growing.at_front:
             raise Unrollable(f"It adds to both ends of `{self._growing.name}`. Use two lists.")
-        self.parts += runs
+        self.parts += segments
         self._newest, self._count = list(newest[: self._growing.lookback]), count
 
     def newest(self, count: int, at_front: bool) -> list[Any]:
@@ -329,23 +341,23 @@ def concatenated(items: Items, dim: int = 0) -> Tensor | None:
     dim %= pieces[0].dim() - 1
     if _are_alike(pieces):
         return stacked(items, dim).flatten(dim, dim + 1)  # type: ignore[union-attr]
-    pieces = [part.rows.tensors[0] if type(part) is Run else part[None] for part in items.parts]
+    pieces = [part.rows.tensors[0] if type(part) is Segment else part[None] for part in items.parts]
     return torch.cat([piece.movedim(0, dim).flatten(dim, dim + 1) for piece in pieces], dim)
 
 
 def summed(items: Items, start: Any = 0) -> Any:
-    if not (pieces := _pieces(items, Run.with_zeros)) or any(piece.dtype == torch.bool for piece in pieces):
+    if not (pieces := _pieces(items, Segment.with_zeros)) or any(piece.dtype == torch.bool for piece in pieces):
         return None
     return sum((piece.sum(0, dtype=piece.dtype) for piece in pieces), start)
 
 
-def _pieces(items: Items, rows_of: Callable[[Run], Packed] = lambda run: run.with_idle) -> list[Tensor]:
+def _pieces(items: Items, rows_of: Callable[[Segment], Packed] = lambda segment: segment.with_idle) -> list[Tensor]:
     """Tensors whose rows are the items. There are none unless those are tensors, and there is one."""
     if not all(
-        part.padded.form == BARE_TENSOR if type(part) is Run else isinstance(part, Tensor) for part in items.parts
+        part.padded.form == BARE_TENSOR if type(part) is Segment else isinstance(part, Tensor) for part in items.parts
     ):
         return []
-    pieces = [rows_of(part).tensors[0] if type(part) is Run else part[None] for part in items.parts]
+    pieces = [rows_of(part).tensors[0] if type(part) is Segment else part[None] for part in items.parts]
     return [] if all(statically_known_true(piece.shape[0] == 0) for piece in pieces) else pieces
 
 
@@ -354,13 +366,13 @@ def _are_alike(pieces: Sequence[Tensor]) -> bool:
 
 
 def _without_idle(rows: Tensor, dim: int, items: Items) -> Tensor:
-    if not any(type(part) is Run and any(part.idle) for part in items.parts):
+    if not any(type(part) is Segment and any(part.idle) for part in items.parts):
         return rows
     positions = numbers = torch.arange(items.length(), device=rows.device)
     start = 0
     for part in items.parts:
-        end = start + (part.length if type(part) is Run else 1)
-        if type(part) is Run:
+        end = start + (part.length if type(part) is Segment else 1)
+        if type(part) is Segment:
             positions = positions + part.idle[0] * (numbers >= start) + part.idle[1] * (numbers >= end)
         start = end
     return rows.index_select(dim, positions)

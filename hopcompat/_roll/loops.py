@@ -16,8 +16,6 @@ from torch.utils import checkpoint
 
 from hopcompat import _compat, _context
 from hopcompat._assertions import ensure
-from hopcompat._capture.numbers import Number
-from hopcompat._capture.session import current_session
 from hopcompat._compat.transforms import in_vmap
 from hopcompat._errors import SetupError
 from hopcompat._operators.routing import device_of, lowers
@@ -31,6 +29,8 @@ from hopcompat._roll.sites import Site, sites
 from hopcompat._roll.trips import Body
 from hopcompat._roll.variables import Variables
 from hopcompat._state.numbers import as_tensor
+from hopcompat._trace.numbers import Number
+from hopcompat._trace.session import current_session
 
 _CPU = torch.device("cpu")
 
@@ -100,7 +100,7 @@ class _Loop:
             plan = plans.first(carried, self._may_start_from_zeros)._replace(failures=plan.failures if plan else 0)
         while plan.cause is None:
             known[key] = plan
-            if self._run_apart(plan.apart) or (error := self._attempt(plan)) is None:
+            if self._peel(plan.peeled) or (error := self._attempt(plan)) is None:
                 return
             plan = plans.amended(plan, error, self._done, self._may_start_from_zeros)
             if plan.may_raise and self._ends_on_tensor and _compat.is_tracing():
@@ -136,18 +136,18 @@ class _Loop:
             return True
         return not branches.is_traced(going) and not going
 
-    def _run_apart(self, trips: int) -> bool:
+    def _peel(self, trips: int) -> bool:
         """Returns whether the loop is over. A last single trip is not worth a trace."""
         count = self._sequence.count
         while not self._is_over():
             if self._done >= trips and not (type(count) is int and count == self._done + 1):
                 return False
-            self._trip_apart()
+            self._peel_one()
             self._done += 1
         outcomes.note(self._site, None, "It ends too soon to be rolled.")
         return True
 
-    def _trip_apart(self) -> None:
+    def _peel_one(self) -> None:
         flag, count = self._going, self._sequence.count
         if type(count) is Number:
             flag = flag & (count.tensor > self._done)

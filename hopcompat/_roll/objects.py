@@ -10,13 +10,13 @@ from dataclasses import dataclass, field
 from torch import Tensor
 
 from hopcompat import _trees
-from hopcompat._capture import identity
-from hopcompat._capture.numbers import Number, kind_of
 from hopcompat._roll import outcomes
 from hopcompat._roll.aliases import active_session
 from hopcompat._roll.packing import Unrollable
 from hopcompat._roll.sites import Notes, Site
 from hopcompat._roll.variables import shown
+from hopcompat._staging import identity
+from hopcompat._trace.numbers import Number, kind_of
 
 
 class Shared(Unrollable):

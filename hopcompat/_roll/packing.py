@@ -11,8 +11,6 @@ import torch
 from torch import Tensor
 
 from hopcompat import _trees
-from hopcompat._capture.numbers import Number
-from hopcompat._capture.session import current_session
 from hopcompat._compat import pytree
 from hopcompat._errors import describe
 from hopcompat._ir.records import Spec
@@ -20,6 +18,8 @@ from hopcompat._operators.routing import differs_by_lane
 from hopcompat._roll import outcomes
 from hopcompat._state.numbers import as_tensor, kind_of, moved
 from hopcompat._state.types import IMMUTABLE, NUMBER, TENSOR, Constant, Form, Type
+from hopcompat._trace.numbers import Number
+from hopcompat._trace.session import current_session
 
 
 class Unrollable(Exception):

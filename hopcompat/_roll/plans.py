@@ -9,8 +9,6 @@ from typing import NamedTuple
 import torch
 
 from hopcompat import _compat, _context
-from hopcompat._capture.aliasing import WritesRow
-from hopcompat._capture.identity import Unsettled
 from hopcompat._errors import AssumptionError, HopCompatError
 from hopcompat._program.validation import Mismatch
 from hopcompat._roll import outcomes
@@ -18,14 +16,16 @@ from hopcompat._roll.objects import Shared
 from hopcompat._roll.packing import Differs, Unrollable
 from hopcompat._roll.trips import HasNoTensors, SharesSlice
 from hopcompat._roll.variables import UNBOUND
+from hopcompat._staging.aliasing import WritesRow
+from hopcompat._staging.identity import Unsettled
 from hopcompat._state.types import Type
 
-MOST_APART = 4
+MOST_PEELED = 4
 _NO_FIRST_TRIP_HELPS = (outcomes.NotRolled, AssumptionError, MemoryError, torch.OutOfMemoryError)
 
 
 class Plan(NamedTuple):
-    apart: int = 0  # trips that run in Python first
+    peeled: int = 0  # trips that run in Python first
     has_slices: bool = True
     settled: int = 0  # how many of the last of those a trace has asked for, so that its tensors have no other names
     shared: frozenset[str] = frozenset()
@@ -54,7 +54,7 @@ def first(values: Sequence[object], may_start_from_zeros: bool) -> Plan:
     if may_start_from_zeros and any(value is None or value is UNBOUND for value in values):
         return Plan(zeros={})
     # Where tensors have values, a trip is the quickest way to learn a variable's type.
-    return Plan(apart=int(any(value is None or (value is UNBOUND and not _compat.is_tracing()) for value in values)))
+    return Plan(peeled=int(any(value is None or (value is UNBOUND and not _compat.is_tracing()) for value in values)))
 
 
 def for_next_call(failed: Plan) -> Plan:
@@ -75,16 +75,16 @@ def amended(plan: Plan, error: Exception, done: int, may_start_from_zeros: bool)
         return plan._replace(shared=plan.shared | {error.name})
     if isinstance(error, Mismatch):
         return plan._replace(cause=str(error), is_wrong=True)
-    if isinstance(error, Unsettled) and plan.settled + error.trips <= MOST_APART:
-        return plan._replace(apart=max(plan.apart, done) + error.trips, settled=plan.settled + error.trips)
+    if isinstance(error, Unsettled) and plan.settled + error.trips <= MOST_PEELED:
+        return plan._replace(peeled=max(plan.peeled, done) + error.trips, settled=plan.settled + error.trips)
     if isinstance(error, HasNoTensors):
         return plan._replace(cause=str(error), is_quiet=True)
     if plan.has_slices and isinstance(error, (WritesRow, SharesSlice)):
         return plan._replace(has_slices=False)
-    if isinstance(error, Differs) and plan.zeros is None and not plan.apart and may_start_from_zeros:
+    if isinstance(error, Differs) and plan.zeros is None and not plan.peeled and may_start_from_zeros:
         return plan._replace(zeros={})
-    may_settle = isinstance(error, (Differs, IndexError)) or getattr(error, "first_trip", None) is not None
-    if plan.apart < (MOST_APART if may_settle else 1) and not isinstance(error, _NO_FIRST_TRIP_HELPS):
-        return plan._replace(apart=plan.apart + 1)
+    may_settle = isinstance(error, (Differs, IndexError)) or getattr(error, "peel", None) is not None
+    if plan.peeled < (MOST_PEELED if may_settle else 1) and not isinstance(error, _NO_FIRST_TRIP_HELPS):
+        return plan._replace(peeled=plan.peeled + 1)
     is_refusal = isinstance(error, (HopCompatError, Unrollable)) and not isinstance(error, RuntimeError)
     return plan._replace(cause=outcomes.cause_of(error), may_raise=not is_refusal)

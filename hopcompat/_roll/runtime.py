@@ -102,7 +102,7 @@ def consume(is_last_use: bool, function: Any, values: Any, /, *arguments: Any, *
         return values.length()
     if isinstance(values, Recording):
         values.plain()
-    if not values.has_runs:
+    if not values.has_segments:
         return function(values.parts, *arguments, **options)
     values.is_spent = is_last_use
     result = join(values, *arguments, **options) if options.keys() <= {"dim"} else None

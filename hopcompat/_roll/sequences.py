@@ -14,10 +14,10 @@ from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from hopcompat import _compat
-from hopcompat._capture.numbers import Number
 from hopcompat._operators.routing import differs_by_lane
 from hopcompat._roll.items import Items, plain
 from hopcompat._roll.packing import BARE_NUMBER, BARE_TENSOR, Packed, gathered, unpack
+from hopcompat._trace.numbers import Number
 
 # An int, a symbolic size or a `Number`
 Count = Any
@@ -179,8 +179,8 @@ def rows_of(value: object, dim: int = 0) -> Rows | None:
     if isinstance(value, Tensor) and value.layout == torch.strided and -value.dim() <= dim < value.dim():
         rows = value.movedim(dim, 0) if dim else value
         return None if value.is_nested else Rows(Packed([rows], BARE_TENSOR), Range(0, 1, rows.shape[0]))
-    if isinstance(value, Items) and value.has_runs and (run := value.whole()) is not None:
-        return Rows(run.rows, Range(0, 1, run.length))
+    if isinstance(value, Items) and value.has_segments and (segment := value.whole()) is not None:
+        return Rows(segment.rows, Range(0, 1, segment.length))
     return None
 
 

@@ -12,7 +12,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from hopcompat import _compat
 from hopcompat._compat.roll import has_views
-from hopcompat._roll.items import Items, Run
+from hopcompat._roll.items import Items, Segment
 from hopcompat._roll.packing import Packed, unpack
 from hopcompat._roll.sequences import Count, Counted, Range, Rows, rows_of, window
 from hopcompat._roll.sites import Site, Subscript
@@ -66,7 +66,7 @@ def _lie_in(positions: Range, length: Any) -> bool:
     return inside and type(positions.step) is int and positions.step != 0
 
 
-def write(target: Slice, values: Run) -> None:
+def write(target: Slice, values: Segment) -> None:
     """Do, for all trips at once, what `out[:, t] = y` does."""
     (tensor,), (rows,), positions = target.rows.packed.tensors, values.with_idle.tensors, target.rows.positions
     shape = rows.shape[1:][max(rows.dim() - tensor.dim(), 0) :]

@@ -12,10 +12,10 @@ from torch import Tensor
 
 from hopcompat import _compat
 from hopcompat._assertions import ensure
-from hopcompat._capture.numbers import Number
 from hopcompat._ir.records import counter_device
 from hopcompat._roll.packing import Unrollable
 from hopcompat._state.numbers import DTYPES, as_tensor, home, kind_of, moved
+from hopcompat._trace.numbers import Number
 
 _MATH = ("exp", "expm1", "log", "log1p", "log2", "log10", "sqrt", "sin", "cos", "tan", "tanh", "erf")
 

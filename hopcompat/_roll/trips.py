@@ -11,17 +11,17 @@ from torch import Tensor
 
 from hopcompat import _compat
 from hopcompat._call import References, Use
-from hopcompat._capture import identity
-from hopcompat._capture.variables import Role
 from hopcompat._roll import aliases, objects, outcomes, zeros
 from hopcompat._roll.branches import choose
 from hopcompat._roll.eager import eager_trip
-from hopcompat._roll.items import Run, as_run, joined
+from hopcompat._roll.items import Segment, as_segment, joined
 from hopcompat._roll.packing import BARE_TENSOR, Differs, Packed, Unrollable, unpack, zeros_of
 from hopcompat._roll.scans import Values
 from hopcompat._roll.sites import FLAG, Growing, Notes, Site, Subscript
 from hopcompat._roll.variables import UNBOUND, Variables, shown
+from hopcompat._staging import identity
 from hopcompat._state.types import TENSOR, Constant, Form
+from hopcompat._trace.variables import Role
 
 # (the item, the rows of subscripts) -> nothing
 Body = Callable[[Any, Any], object]
@@ -70,10 +70,10 @@ class Trip:
             written = [name for name in carry if versions[name] != [*map(_compat.version, carry[name].tensors)]]
             self._check_identities(before, after, written)
             added = {growing.name: parts for growing in self.lists if (parts := variables[growing.name].parts)}
-            runs = {name: [as_run(part, name, self.device) for part in parts] for name, parts in added.items()}
-            items: Values = {(name, i): run.padded for name in runs for i, run in enumerate(runs[name])}
+            segments = {name: [as_segment(part, name, self.device) for part in parts] for name, parts in added.items()}
+            items: Values = {(name, i): segment.padded for name in segments for i, segment in enumerate(segments[name])}
             for name, parts in added.items():
-                objects.note_items(name, [part for part in parts if type(part) is not Run])
+                objects.note_items(name, [part for part in parts if type(part) is not Segment])
             start.check(self.site, after, self.settled)
             for (name, _), packed in items.items():
                 for tensor in packed.tensors:
@@ -84,7 +84,7 @@ class Trip:
         if aliases.reaches([base for base, subscript in self.bases.values() if subscript.collector is not None]):
             raise SharesSlice("It reaches a tensor that it assigns by rows.")
         self._require_tensors(carry, rows["item"])
-        outputs = [_outputs(name, joined(runs[name], name), added[name][-1], after) for name in runs]
+        outputs = [_outputs(name, joined(segments[name], name), added[name][-1], after) for name in segments]
         return new, {key: packed for values in outputs for key, packed in values.items()}
 
     def results(self, carry: State, rows: Values, start: Mapping[str, object]) -> Values:
@@ -102,7 +102,8 @@ class Trip:
             }
             for name in (growing.name for growing in self.lists):
                 results |= {
-                    (name, i): as_run(part, name, self.device).padded for i, part in enumerate(variables[name].parts)
+                    (name, i): as_segment(part, name, self.device).padded
+                    for i, part in enumerate(variables[name].parts)
                 }
         return results
 
@@ -189,10 +190,10 @@ class Trip:
             raise HasNoTensors("It reads no tensor.")
 
 
-def _outputs(name: str, run: Run, last: object, variables: Mapping[str, object]) -> Values:
-    outputs: Values = {(name, "rows"): run.padded}
-    if run.mask is not None:
-        outputs[name, "mask"] = Packed([run.mask], BARE_TENSOR)
+def _outputs(name: str, segment: Segment, last: object, variables: Mapping[str, object]) -> Values:
+    outputs: Values = {(name, "rows"): segment.padded}
+    if segment.mask is not None:
+        outputs[name, "mask"] = Packed([segment.mask], BARE_TENSOR)
     elif holders := [holder for holder, value in variables.items() if value is last]:
         outputs[name, "holder"] = Packed([], Form(None, (Constant(holders[0]),)))
     return outputs

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hopcompat._roll.items import Items, Recording, Run, plain
+from hopcompat._roll.items import Items, Recording, Segment, plain
 from hopcompat._roll.packing import BARE_TENSOR, Packed, Unrollable, pack, unpack
 from hopcompat._roll.sites import FLAG, Growing, Site
 
@@ -83,9 +83,9 @@ class Variables:
         for name in filter(state.__contains__, self._site.assigned):
             self[name] = unpack(state[name], shown(name))
 
-    def extend(self, growing: Growing, runs: Sequence[Run], state: Mapping[str, Packed]) -> None:
+    def extend(self, growing: Growing, segments: Sequence[Segment], state: Mapping[str, Packed]) -> None:
         newest, count = unpack(state[growing.name], growing.name) if growing.name in state else ([], None)
-        self[growing.name].add(runs, growing.at_front, newest, count)
+        self[growing.name].add(segments, growing.at_front, newest, count)
 
     @contextlib.contextmanager
     def restoring(self) -> Iterator[None]:

@@ -13,13 +13,13 @@ from torch.fx.node import map_arg
 
 from hopcompat import _context
 from hopcompat._call import Call
-from hopcompat._capture.session import current_session
 from hopcompat._ir.records import inputs, outputs
 from hopcompat._program.stage import Staged, stage
 from hopcompat._roll.scans import Values, flat
 from hopcompat._roll.sites import Notes
 from hopcompat._roll.variables import UNBOUND
 from hopcompat._state.types import NUMBER, Type
+from hopcompat._trace.session import current_session
 
 aten = torch.ops.aten
 

@@ -20,12 +20,12 @@ class Origin(enum.Enum):
 
 
 _PACKAGES = {
-    Origin.LAYERS: "torch.nn torch.ao torch.distributions torch.functional hopcompat._capture.sync_batch_norm",
+    Origin.LAYERS: "torch.nn torch.ao torch.distributions torch.functional hopcompat._trace.rules.sync_batch_norm",
     Origin.STANDARD: "numpy",
     Origin.MACHINERY: "torch torchgen torch_xla hopcompat mpmath typing_extensions",
     # pytest explains an `assert` that fails, and its objects lead to every test of the run.
     Origin.SEALED: "torch.fx sympy _pytest hopcompat._context hopcompat._program hopcompat._state "
-    "hopcompat._capture.identity hopcompat._roll.sites",
+    "hopcompat._staging.identity hopcompat._roll.sites",
 }
 _BY_PACKAGE = {package: kind for kind, packages in _PACKAGES.items() for package in packages.split()}
 _PRIVATE_TO_TORCH = ("torch._", "torch.utils._")

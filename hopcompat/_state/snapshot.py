@@ -23,7 +23,7 @@ import torch
 from torch import Tensor, nn
 
 from hopcompat import _compat
-from hopcompat._errors import FirstTrip, HopCompatError, StateError, located
+from hopcompat._errors import HopCompatError, Peel, StateError, located
 from hopcompat._state import footprint, function_modes, paths
 from hopcompat._state.bytecode import names_within, uses_of
 from hopcompat._state.footprint import Footprint, Namespace
@@ -105,8 +105,8 @@ class Snapshot:
                 "once in Python, not once a trip.\nMake that call outside the loop, and pass in what it gives."
             )
             # A library may read a file only when it is first used.
-            first_trip = FirstTrip.RUN if may_peel and name.startswith(("open", "os.")) else None
-            refusals.append(located(StateError, message, first_trip=first_trip))
+            peel = Peel.RUN if may_peel and name.startswith(("open", "os.")) else None
+            refusals.append(located(StateError, message, peel=peel))
             raise refusals[-1]
 
         self._writers.watch(ran := Footprint(self._follow, refuse))
@@ -122,7 +122,7 @@ class Snapshot:
                 raise refusals.pop() from None
         if may_peel and self._memoized:
             message = f"The body adds a tensor to the cache of `{self._memoized[0]}`.\nCall it once before the loop."
-            raise located(StateError, message, first_trip=FirstTrip.RUN)
+            raise located(StateError, message, peel=Peel.RUN)
 
     # The walk
 

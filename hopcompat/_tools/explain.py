@@ -98,10 +98,10 @@ def explain(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Explanation:
 
     A body that cannot be lowered raises the `HopCompatError` that says why, also where `torch.compile` would hide it.
     """
-    from hopcompat._capture.session import Scope
-    from hopcompat._capture.trace import capture
     from hopcompat._ir import tracer
+    from hopcompat._staging.capture import Capture
     from hopcompat._state.snapshot import Snapshot
+    from hopcompat._trace.session import Scope
 
     check_callable(fn, "fn")
     last: dict[str, Any] = {}
@@ -118,7 +118,8 @@ def explain(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Explanation:
     # Outside a loop anything goes, so only the loops' own errors count.
     try:
         with outcomes.collecting() as loops:
-            capture(Call("inline", "explain", [whole], index=torch.zeros(())), Scope(closure.names), closure.restore)
+            call = Call("inline", "explain", [whole], index=torch.zeros(()))
+            Capture(call, Scope(closure.names), closure.restore).trace()
     except HopCompatError as error:
         if error is not last.get("refusal"):
             raise
@@ -132,7 +133,7 @@ def explain(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Explanation:
 
 
 def _sites(lowering: Lowering, depth: int, names: dict[int, str]) -> Iterator[Site]:
-    from hopcompat._capture.variables import Role
+    from hopcompat._trace.variables import Role
 
     call, traces = lowering.call, lowering.captured.traces
     traces = traces[:1] if call.repeats else traces

@@ -8,8 +8,8 @@ from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import hopcompat as hc
-from hopcompat._capture import recurrent
 from hopcompat._ir.records import all_nodes
+from hopcompat._trace.rules import recurrent
 
 
 @pytest.mark.parametrize("target", ["lowered", "aot_eager", "tuned"])

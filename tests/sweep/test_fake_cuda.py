@@ -16,9 +16,9 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils import _pytree as pytree
 
 import hopcompat as hc
-from hopcompat._capture import cells
 from hopcompat._ir.records import Spec, all_nodes, is_random
 from hopcompat._ir.tracer import trace_pure
+from hopcompat._trace.rules import cells
 
 pytestmark = pytest.mark.skipif(ON_XLA, reason="nothing here is on XLA, and torch_xla replaces nn.GRU")
 

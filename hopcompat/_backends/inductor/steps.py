@@ -21,7 +21,7 @@ aten = torch.ops.aten
 _LARGEST_GATHERED_ROW = 2**22  # A larger one is not worth a copy.
 
 
-class Source(NamedTuple):
+class RowSource(NamedTuple):
     """Where a step's row comes from, by positions among the loop's operands: an `xs`, or a table that one indexes."""
 
     table: int
@@ -40,7 +40,7 @@ class Step(NamedTuple):
     """`graph` maps `(*carries, *rows of the outputs, *rows of the sources, *constants)` to the first two groups."""
 
     graph: Graph
-    sources: list[Source]
+    sources: list[RowSource]
     constants: list[int]  # positions among the loop's operands
 
 
@@ -58,10 +58,10 @@ def step_of(loop: Loop, *, gathers: bool) -> Step:
         rows = [placeholder(graph, spec(y)) for y in results[n:]]
     with graph.inserting_before(graph.output_node()):
         results[n:] = [call(graph, spec(y), filled, row, y) for row, y in zip(rows, results[n:])]
-    sources = {arguments[position]: Source(position) for position in range(n, end)}
+    sources = {arguments[position]: RowSource(position) for position in range(n, end)}
     for node, positions in lookups.items():
         if example_bytes(spec(node)) <= _LARGEST_GATHERED_ROW:
-            sources[node] = Source(*positions)
+            sources[node] = RowSource(*positions)
     state, candidates = arguments[:n] + rows, [*sources, *arguments[end:]]
     placeholders = inputs(extract(graph, state + candidates, results))[len(state) :]
     read = [node for node, given in zip(candidates, placeholders) if given.users]

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from hopcompat._backends.inductor.replay import Replays
-from hopcompat._backends.inductor.steps import Source
+from hopcompat._backends.inductor.steps import RowSource
 from hopcompat._ir.records import Spec
 
 
@@ -58,7 +58,7 @@ class Scan:
     carries: int
     constants: list[int]
     replays: Replays | None
-    sources: list[Source]
+    sources: list[RowSource]
     rows: list[Spec]  # of the outputs, and then of the sources
 
 

@@ -15,12 +15,12 @@ import torch
 from torch import Tensor, nn
 
 from hopcompat import _context
-from hopcompat._capture.numbers import Number
 from hopcompat._errors import StateError, describe, fail
 from hopcompat._interop import export_buffers
 from hopcompat._state.paths import MISSING, Slot
 from hopcompat._state.snapshot import Change, Snapshot
 from hopcompat._state.types import IMMUTABLE
+from hopcompat._trace.numbers import Number
 
 _CONSTANTS = (*IMMUTABLE, slice, np.generic)
 _SEQUENCES = (list, tuple, torch.Size)

@@ -14,16 +14,16 @@ from torch import Tensor
 
 from hopcompat import _compat, _context
 from hopcompat._call import Ending, Tree
-from hopcompat._capture import aliasing
-from hopcompat._capture.assignments import WithAssignments
-from hopcompat._capture.variables import Role, Variable
 from hopcompat._errors import StateError, describe
 from hopcompat._operators.layer_call import Layer, modules_of
-from hopcompat._operators.likeness import Comparison
 from hopcompat._operators.stack.effects import Effects, Reader
 from hopcompat._operators.stack.lifting import Lifter
 from hopcompat._operators.stack.listing import Match, numbers_of
-from hopcompat._operators.stack.trips import FoundCarry, Stack, Traced, Trip, Trips, source_of
+from hopcompat._operators.stack.trips import FoundCarry, LayerTrace, Stack, Trip, Trips, source_of
+from hopcompat._operators.structural_equality import Comparison
+from hopcompat._staging import aliasing
+from hopcompat._staging.fixed_point import Settled
+from hopcompat._trace.variables import Role, Variable
 
 
 class Applied(NamedTuple):
@@ -38,7 +38,7 @@ class Applied(NamedTuple):
 @dataclass
 class _Group:
     trips: list[Trip]
-    template: Traced
+    template: LayerTrace
     matches: list[Match]
 
     @property
@@ -49,13 +49,13 @@ class _Group:
         return [trip.own(source_of(match.variables[variable])) for trip, match in zip(self.trips, self.matches)]
 
 
-def first_loop(stack: Stack, start: int) -> WithAssignments:
+def first_loop(stack: Stack, start: int) -> Settled:
     """`start` is the number of the first of these layers in the user's stack."""
     while True:
         with contextlib.suppress(FoundCarry):
             group = _best_group(stack)
             break
-    with stack.tracing():
+    with stack.setting.tracing():
         return _merged(group, stack, start)
 
 
@@ -119,7 +119,7 @@ def _longest(trips: Trips) -> _Group:
     return first_few(1 + bisect.bisect(counts, False, key=lambda count: _shares_written_memory(first_few(count))))
 
 
-def _matched(trips: list[Trip], template: Traced) -> _Group | None:
+def _matched(trips: list[Trip], template: LayerTrace) -> _Group | None:
     matches = []
     for trip in trips:
         if (match := _match(template, trip)) is None:
@@ -128,7 +128,7 @@ def _matched(trips: list[Trip], template: Traced) -> _Group | None:
     return _Group(trips, template, matches)
 
 
-def _match(template: Traced, trip: Trip) -> Match | None:
+def _match(template: LayerTrace, trip: Trip) -> Match | None:
     if template.places != trip.traced.places:
         return None
     if (match := template.listing.match(trip.traced.listing)) is not None:
@@ -158,7 +158,7 @@ def _shares_written_memory(group: _Group) -> bool:
     return False
 
 
-def _merged(group: _Group, stack: Stack, start: int) -> WithAssignments:
+def _merged(group: _Group, stack: Stack, start: int) -> Settled:
     """The template's trace, changed so that it serves all trips."""
     outcome, count = group.template.outcome, len(group.trips)
     captured, (trace,) = outcome.captured, outcome.captured.traces

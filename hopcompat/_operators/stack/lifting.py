@@ -18,7 +18,6 @@ from torch.fx import Graph, Node
 from torch.fx.node import map_aggregate, map_arg
 
 from hopcompat import _compat
-from hopcompat._capture.variables import Role, Trace, Variable
 from hopcompat._ir.editing import call, inline, placeholder, results_of, with_records
 from hopcompat._ir.marks import STOP
 from hopcompat._ir.notes import Inlined, Mark
@@ -26,6 +25,7 @@ from hopcompat._ir.passes import extract
 from hopcompat._ir.records import Branch, Size, Spec, counter_device, is_inexact, nested, spec
 from hopcompat._ir.tracer import trace_pure
 from hopcompat._operators.stack.listing import Numbers, is_number, numbers_of
+from hopcompat._trace.variables import Role, Trace, Variable
 
 aten = torch.ops.aten
 

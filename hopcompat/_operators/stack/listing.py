@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 from torch.fx import Node
 from torch.fx.node import map_aggregate
 
-from hopcompat._capture.trace import Captured
-from hopcompat._capture.variables import Role, Variable
 from hopcompat._context import switches
 from hopcompat._ir.records import Loop, Size
+from hopcompat._staging.capture import Captured
+from hopcompat._trace.variables import Role, Variable
 
 Numbers = tuple[int | float | Size, ...]
 # Each trip may have its own.

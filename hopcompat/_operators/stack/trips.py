@@ -15,23 +15,22 @@ from torch import Tensor
 
 from hopcompat import _compat, _context, _trees
 from hopcompat._call import Call, Function, Tree
-from hopcompat._capture import rebinding, side_effects
-from hopcompat._capture.assignments import Tracing, WithAssignments, capture_with_assignments
-from hopcompat._capture.variables import Role, Variable
 from hopcompat._errors import CarryError, StateError, describe, fail
 from hopcompat._ir.records import Spec
 from hopcompat._ir.tracer import Tracer
+from hopcompat._operators import rebinding
 from hopcompat._operators.carry import Carry
 from hopcompat._operators.layer_call import Apply, Layer, modules_of
-from hopcompat._operators.likeness import Comparison
 from hopcompat._operators.stack.effects import Effects, Reader, Writer
 from hopcompat._operators.stack.listing import Listing
 from hopcompat._operators.stack.reach import Reach
 from hopcompat._operators.stack.reads import Reads
-from hopcompat._program.regions import with_regions
-from hopcompat._program.stage import stage
+from hopcompat._operators.structural_equality import Comparison
+from hopcompat._staging.fixed_point import Setting, settle
 from hopcompat._state.paths import Slot
 from hopcompat._state.snapshot import Change, Snapshot
+from hopcompat._trace import side_effects
+from hopcompat._trace.variables import Role, Variable
 
 Place = tuple[int, Hashable]  # a slot, by its holder's id and its key
 
@@ -44,8 +43,7 @@ class Stack:
     apply: Apply
     carry: Carry
     device: torch.device
-    example: Callable[[Tensor], Tensor]
-    tracing: Tracing
+    setting: Setting
     carried: set[Place] = field(default_factory=set)  # the slots that one layer after another reads and assigns
 
     @cached_property
@@ -54,7 +52,7 @@ class Stack:
 
     def stand_in(self, like: Spec, requires_grad: bool) -> Tensor:
         """A tensor without values, to trace with."""
-        with self.tracing(), contextlib.closing(Tracer()) as tracer, tracer.active():
+        with self.setting.tracing(), contextlib.closing(Tracer()) as tracer, tracer.active():
             return tracer.recorder.placeholder(like).requires_grad_(requires_grad)
 
 
@@ -62,7 +60,7 @@ class FoundCarry(Exception):
     """The stack has more `carried` slots than its trips were traced with."""
 
 
-class Traced:
+class LayerTrace:
     """One trace of some layers in turn."""
 
     effects: Effects
@@ -78,7 +76,7 @@ class Traced:
         self._versions: set[str] = set()
         self._keeps_symbols = _compat.fake_mode() is not None
         with _context.setting(observers=(self.lowerings.append,)):
-            self.outcome = with_regions(self._capture, self._call(), lambda call, names: stage(call, names)[:2])
+            self.outcome = settle(self._call(), stack.setting._replace(names=None))
         self.listing = Listing(self.outcome.captured)
 
     @property
@@ -90,16 +88,13 @@ class Traced:
     def places(self) -> list[Place]:
         return [_place(slot) for slot in self.outcome.places]
 
-    def _capture(self, call: Call) -> WithAssignments:
-        return capture_with_assignments(call, None, self._stack.example, self._stack.tracing)
-
     def _call(self) -> Call:
         stack = self._stack
         count = len(stack.layers) // len(self.layers)
         trips = stack.stand_in(Spec((count,), torch.int64, stack.device), requires_grad=False)
         with _compat.disable_torch_function():
             own = [t for t in stack.reach.private_tensors(self.layers) if _is_dense(t)] if count > 1 else []
-        run = functools.partial(Traced._run, weakref.proxy(self))  # A cycle would keep the call's tensors alive.
+        run = functools.partial(LayerTrace._run, weakref.proxy(self))  # A cycle would keep the call's tensors alive.
         return Call(
             "scan",
             "scan_layers",
@@ -187,7 +182,7 @@ def source_of(variable: Variable) -> Tensor:
 @dataclass
 class Trip:
     layers: Sequence[Layer]
-    traced: Traced
+    traced: LayerTrace
     pairs: dict[int, Any] = field(default_factory=dict)  # if another was traced: by the id of its parts, this one's
     is_dependent: bool = False  # whether it uses what an earlier trip made, other than through a carry
 
@@ -205,7 +200,7 @@ class Trips(contextlib.AbstractContextManager["Trips"]):
     def __init__(self, stack: Stack, period: int) -> None:
         self._stack, self.period = stack, period
         self._trips: list[Trip] = []
-        self._models: list[Traced] = []  # the traces that may stand for later trips
+        self._models: list[LayerTrace] = []  # the traces that may stand for later trips
         self._carry = stack.carry
         self._made: dict[int, object] = {}
         self._carriable: dict[Place, bool] = {}
@@ -238,9 +233,10 @@ class Trips(contextlib.AbstractContextManager["Trips"]):
         if not _is_dense(ours) or not _is_dense(theirs) or ours.requires_grad < theirs.requires_grad:
             return False
         offsets = [repr(tensor.storage_offset()) != "0" for tensor in (ours, theirs)]
-        return offsets[0] >= offsets[1] and describe(self._stack.example(ours)) == describe(self._stack.example(theirs))
+        example = self._stack.setting.example
+        return offsets[0] >= offsets[1] and describe(example(ours)) == describe(example(theirs))
 
-    def _is_complete(self, model: Traced, pairs: dict[int, Any]) -> bool:
+    def _is_complete(self, model: LayerTrace, pairs: dict[int, Any]) -> bool:
         """Whether the pairs say what the trip has in the place of each thing that the trace used."""
         reach = self._stack.reach
 
@@ -253,7 +249,7 @@ class Trips(contextlib.AbstractContextManager["Trips"]):
         return reach.separates(pairs) and all(map(is_placed, used)) and all(pairs.get(id(t), t) is t for t in tables)
 
     def _traced(self, layers: Sequence[Layer]) -> Trip:
-        traced = Traced(self._stack, layers, self._carry)
+        traced = LayerTrace(self._stack, layers, self._carry)
         used = [*map(source_of, traced.variables), *traced.objects]
         trip = Trip(layers, traced, is_dependent=any(id(value) in self._made for value in used))
         again = {place for place, can in traced.carriable.items() if can and self._carriable.get(place)}

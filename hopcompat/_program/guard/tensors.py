@@ -9,9 +9,6 @@ import torch
 from torch import Tensor
 
 from hopcompat import _compat
-from hopcompat._capture.calls import Calls
-from hopcompat._capture.earlier_graph import Between, place_of, summary
-from hopcompat._capture.variables import Role
 from hopcompat._ir.records import Count
 from hopcompat._program.guard.comparisons import sharing
 from hopcompat._program.guard.source import Source, Unguardable, listed
@@ -19,6 +16,9 @@ from hopcompat._program.sizes import Sizes, layout
 from hopcompat._program.stage import Staged
 from hopcompat._state.footprint import Footprint
 from hopcompat._state.types import Type
+from hopcompat._trace.calls import Calls
+from hopcompat._trace.gradients.subgraphs import Between, place_of, summary
+from hopcompat._trace.variables import Role
 
 
 class Tensors:

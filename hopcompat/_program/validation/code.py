@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from hopcompat._backends import cpp
-from hopcompat._capture.variables import Role
 from hopcompat._ir.records import Loop, Record, all_nodes, draws
 from hopcompat._program.compiled import Bound
 from hopcompat._program.program import Part
@@ -17,6 +16,7 @@ from hopcompat._program.validation.comparison import Mismatch, first_fault, show
 from hopcompat._program.validation.interpreter import TRIPS, interpreting, label, run
 from hopcompat._program.validation.probe import Probe, default_generators
 from hopcompat._program.validation.sandbox import validating
+from hopcompat._trace.variables import Role
 
 
 @dataclass

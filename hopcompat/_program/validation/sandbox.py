@@ -16,12 +16,12 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from hopcompat import _compat, _context
-from hopcompat._capture.backward import nodes_behind
 from hopcompat._ir.tracer import lock, map_tensors
 from hopcompat._program.validation.comparison import Mismatch
 from hopcompat._program.validation.probe import ForeignWrite, Inconclusive, Probe
 from hopcompat._state import footprint, function_modes, paths
 from hopcompat._state.snapshot import Snapshot
+from hopcompat._trace.gradients.backward import nodes_behind
 
 _TENSOR: Any = Tensor
 _OF_THE_ORIGINAL = (_TENSOR.grad.__get__, _TENSOR.grad_fn.__get__, _TENSOR.is_leaf.__get__, _TENSOR.data_ptr)

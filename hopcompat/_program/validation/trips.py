@@ -16,8 +16,6 @@ from torch.fx import Graph
 
 from hopcompat import _trees
 from hopcompat._call import Call, Function, Tree
-from hopcompat._capture import side_effects
-from hopcompat._capture.variables import Role
 from hopcompat._ir.evaluate import evaluate
 from hopcompat._ir.records import Branch, Record, counter_device
 from hopcompat._program.execute import bind
@@ -35,6 +33,8 @@ from hopcompat._program.validation.sandbox import Sandbox
 from hopcompat._results import join
 from hopcompat._state.paths import Slot
 from hopcompat._state.snapshot import Change, Snapshot
+from hopcompat._trace import side_effects
+from hopcompat._trace.variables import Role
 
 _STATE = (Role.CAPTURED, Role.LAYER)
 

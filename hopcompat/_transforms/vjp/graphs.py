@@ -36,8 +36,8 @@ class Tracked:
 class Vjp(Walk[Tracked]):
     """Calling it traces forward. `gradients` then traces backward."""
 
-    def __init__(self, keeps_products: bool) -> None:
-        self._keeps_products, self._functional = keeps_products, Functional()
+    def __init__(self, saves_residuals: bool) -> None:
+        self._keeps_products, self._functional = saves_residuals, Functional()
         self._tape: list[tuple[Sequence[Tracked], Sequence[Tracked | None], Pullback]] = []
 
     def gradients(self, results: Sequence[Tracked], cotangents: Optionals, wanted: Sequence[Tracked]) -> Optionals:
@@ -110,20 +110,20 @@ class Vjp(Walk[Tracked]):
         return run()
 
 
-def _plan(record: Record, flags: Flags, keeps_products: bool) -> Plan:
+def _plan(record: Record, flags: Flags, saves_residuals: bool) -> Plan:
     given = flags[1:] if isinstance(record, Branch) else flags
-    graphs, vjps = zip(*[_differentiated(graph, given, keeps_products) for graph in record.graphs])
+    graphs, vjps = zip(*[_differentiated(graph, given, saves_residuals) for graph in record.graphs])
     if isinstance(record, Branch):
-        return make_plan(Branch(graphs), vjps, None, keeps_products)
-    return make_plan(dataclasses.replace(record, step=graphs[0]), vjps, record.checkpoints, keeps_products)
+        return make_plan(Branch(graphs), vjps, None, saves_residuals)
+    return make_plan(dataclasses.replace(record, step=graphs[0]), vjps, record.checkpoints, saves_residuals)
 
 
-def _differentiated(graph: Graph, flags: Flags, keeps_products: bool) -> tuple[Graph, Graph]:
+def _differentiated(graph: Graph, flags: Flags, saves_residuals: bool) -> tuple[Graph, Graph]:
     """`graph` again and its vjp, from one trace, so that a plan can tell which calls they share."""
     count, results = len(flags), len(outputs(graph))
 
     def both(tensors: Tensors) -> Optionals:
-        vjp, arguments = Vjp(keeps_products), [*map(Tracked, tensors, flags)]
+        vjp, arguments = Vjp(saves_residuals), [*map(Tracked, tensors, flags)]
         made = vjp(graph, arguments)
         return [*(result.value for result in made), *vjp.gradients(made, tensors[count:], arguments)]
 

@@ -1,0 +1,72 @@
+"""What a trace computes, in a form that can be compared with another trace's."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterator
+from dataclasses import replace
+from typing import NamedTuple
+
+from torch import Tensor
+from torch.fx import Graph
+from torch.fx.node import map_arg
+
+from hopcompat import _trees
+from hopcompat._ir.passes import extract, reads, zeros_node
+from hopcompat._ir.records import Branch, Loop, inputs, nested, outputs, spec
+from hopcompat._trace.numbers import Number
+from hopcompat._trace.session import current_session
+from hopcompat._trace.variables import Role, Variable
+
+
+class Fingerprint(NamedTuple):
+    calls: Hashable
+    read: set[int]  # the ids of the tensors from outside that it depends on
+
+
+def fingerprint_of(values: object) -> Fingerprint:
+    """That of the running trace, so far, for `values` and for the state that it has written."""
+    session = current_session()
+    assert session is not None
+    leaves = [leaf.tensor if type(leaf) is Number else leaf for leaf in _trees.leaves(values)]
+    with session.bookkeeping():
+        results = [session.node(leaf) for leaf in leaves if isinstance(leaf, Tensor)]
+        written = {v: held for v, held in session.stand_ins.items() if session.unwrap(held.tensor) is not held.start}
+        results += [session.node(held.tensor) for held in written.values()]
+    given = {variable: held.node for variable, held in session.stand_ins.items()}
+    graph = _without_overwritten(extract(session.recorder.graph, [*given.values()], results))
+    # In the order of their first use, which does not depend on what else the body touched
+    variables = dict(zip(inputs(graph), given))
+    read = list({source: None for node in graph.nodes for source in node.all_input_nodes if source in variables})
+    constants = [repr(leaf) for leaf in leaves if not isinstance(leaf, Tensor)]
+    identities = map(_identity, [*map(variables.__getitem__, read), *written])
+    calls = *identities, *_calls(extract(graph, read, outputs(graph))), *constants
+    return Fingerprint(calls, {id(variables[node].source) for node in read})
+
+
+def _without_overwritten(graph: Graph) -> Graph:
+    """A carry that no trip reads starts as zeros."""
+    graph = extract(graph, inputs(graph), outputs(graph))
+    for node in graph.find_nodes(op="call_function", target=nested):
+        record = node.meta["record"]
+        if isinstance(record, Branch):
+            node.meta["record"] = replace(record, graphs=tuple(map(_without_overwritten, record.graphs)))
+            continue
+        node.meta["record"] = loop = replace(record, step=_without_overwritten(record.step))
+        for position in sorted(set(range(0 if loop.xs else 1, loop.carries)) - reads(loop.step)):
+            with graph.inserting_before(node):
+                node.update_arg(position, zeros_node(graph, spec(node.args[position])))
+    return extract(graph, inputs(graph), outputs(graph))
+
+
+def _identity(variable: Variable) -> Hashable:
+    return id(variable.source) if variable.role is Role.CAPTURED else variable.name
+
+
+def _calls(graph: Graph) -> Iterator[str]:
+    positions = {node: f"%{position}" for position, node in enumerate(graph.nodes)}
+    for node in graph.nodes:
+        arguments = map_arg((node.args, node.kwargs), positions.__getitem__)  # type: ignore[type-var]
+        yield repr((node.target if node.op == "call_function" else node.op, arguments, node.meta.get("spec")))
+        if (record := node.meta.get("record")) is not None:
+            yield repr((record.carries, record.xs) if isinstance(record, Loop) else len(record.graphs))
+            yield from (call for inner in record.graphs for call in _calls(inner))

@@ -1,0 +1,183 @@
+"""The driver: it traces a call again and again, until a trace agrees with all that is known about the call.
+
+| A trace finds | The next trace has |
+| --- | --- |
+| an `if` on a tensor | the statement as an outlined region, or the whole body as one |
+| an assignment | the place as a carry or a result |
+| a write to what a place held at first | that tensor itself, and no copy |
+| a carry that comes to require grad | a carry that requires it from the start |
+| a draw that backward must repeat | draws from a carried seed |
+| a side of a branch with a wider type, or another device | all sides with that one |
+| a type that only the first trip changes | that trip alone, peeled |
+
+Facts only grow, and there are finitely many, so the iteration ends.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+import sys
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from torch import Tensor
+
+from hopcompat import _compat
+from hopcompat._call import Call, Function, Revised
+from hopcompat._errors import HopCompatError, Peel, TraceError, located, user_line
+from hopcompat._ir import tracer
+from hopcompat._staging.assignments import Assigned, Changed, Places
+from hopcompat._staging.capture import Capture, Captured
+from hopcompat._staging.flow import Aliases
+from hopcompat._staging.identity import Identities
+from hopcompat._state import footprint
+from hopcompat._state.paths import Slot
+from hopcompat._state.snapshot import Change, Snapshot
+from hopcompat._state.types import Example
+from hopcompat._trace import data_branches
+from hopcompat._trace.data_branches import Join, NeedsRoot, Outlines, Restart
+from hopcompat._trace.findings import Findings
+from hopcompat._trace.session import Scope, current_session
+
+# A context in which symbolic sizes have a meaning
+Tracing = Callable[[], contextlib.AbstractContextManager[object]]
+_NO_BRANCH = "The body has an `if` on a tensor where no branch can be made of it. Use `hopcompat.cond`."
+
+
+class Setting(NamedTuple):
+    """What stays the same in all traces of a call."""
+
+    join: Join
+    # Names for tensors, by id. With them the functions assign nothing: they are Dynamo's, or clear up after themselves.
+    names: dict[int, str] | None
+    example: Example
+    tracing: Tracing
+
+
+class Settled(NamedTuple):
+    """The last trace of a call."""
+
+    call: Call  # with what the places hold as its last carries
+    captured: Captured
+    places: list[Slot]
+    touched: list[Tensor]  # the closed-over tensors that a function looked at, if only for their shape
+    assigned: Sequence[Assigned] = ()  # for each place
+    aliases: Callable[[list[Tensor]], Aliases | None] = lambda _: None  # for the program with these arguments
+
+
+def settle(call: Call, setting: Setting) -> Settled:
+    """The calls inside a body share the outlined regions of the outermost one."""
+    if data_branches.current() is not None:
+        return _iterate(call, setting, None)
+    with tracer.lock, data_branches.watching(outlines := Outlines(setting.join, id(sys._getframe()))):
+        return footprint.with_hooks(lambda: _iterate(call, setting, outlines))
+
+
+def _iterate(call: Call, setting: Setting, outlines: Outlines | None) -> Settled:
+    facts = _Facts(call, setting, outlines)
+    while True:
+        try:
+            with contextlib.nullcontext() if outlines is None else data_branches.doubting():
+                if (settled := facts.trace()) is not None:
+                    return settled
+        except Restart:
+            if outlines is None:
+                raise
+            facts = _Facts(call, setting, outlines)
+        except NeedsRoot:
+            if facts.is_rooted:
+                raise located(TraceError, _NO_BRANCH) from None
+            facts = _Facts(call, setting, None, is_rooted=True)
+        except Revised:
+            if call.kind == "probe":  # It runs a function of the call around it.
+                raise
+            facts = _Facts(call, setting, None, facts.is_rooted)
+        except HopCompatError as error:
+            if call.first_trip is None or error.peel is not Peel.TRACED:
+                raise
+            trip = [call.first_trip]
+            call = dataclasses.replace(call, kind="trip", functions=trip, first_trip=None, cause=str(error))
+            facts = _Facts(call, setting, outlines and outlines.afresh())
+
+
+class _Facts:
+    """What the traces of one call have found out so far."""
+
+    def __init__(self, call: Call, setting: Setting, outlines: Outlines | None, is_rooted: bool = False) -> None:
+        """With `is_rooted`, each function as a whole is a region. `outlines` are put into the user's code."""
+        if outlines is not None:
+            outlines.rewrite()
+        if is_rooted:
+            call = dataclasses.replace(call, functions=[_rooted(f, setting.join) for f in call.functions])
+        session = current_session()
+        self._call, self._setting, self.is_rooted = call, setting, is_rooted
+        self._findings = Findings() if session is None else session.scope.findings.of_inner((call.kind, user_line()))
+        self._expected, self._findings.carried = self._findings.carried, []
+        self._places = Places(call, setting.example)
+        self._identities = Identities(call, restores=setting.names is None)
+        self._follows = call.kind not in ("probe", "inline") and (setting.names is None or session is not None)
+        self._capture: Capture | None = None  # It lasts for as long as the places stay the same.
+
+    def trace(self) -> Settled | None:
+        """The result is None if the trace has revised a fact."""
+        call, places, setting = self._call, self._places, self._setting
+        if call.capture is not None:
+            return call.capture(setting)
+        try:
+            captured = self._traced()
+        except Changed as found:
+            changes = found.changes
+        except HopCompatError as error:
+            places.offer_first_trip(error)
+            raise
+        else:
+            return None if captured is None else self._settled(captured)
+        self._capture = None
+        places.add(changes)
+        return None
+
+    def _traced(self) -> Captured | None:
+        """Whatever happens, what the functions change in Python is undone."""
+        call, places, (_, names, example, tracing) = self._call, self._places, self._setting
+        if self._capture is None:
+            places.closure = Snapshot(call.functions if names is None else (), earlier=places.closure)
+            # Torch's operators take no symbolic float, so it travels as a number that might change.
+            floats = [Change(slot.name, slot.get(), slot.get(), slot) for slot in places.closure.floats]
+            places.expect([*self._expected, *floats])
+            self._expected, extended = [], places.extended()
+            call = self._identities.following(extended, places.uses()) if self._follows else extended
+        closure = places.closure
+        try:
+            with tracing(), closure.watching(may_peel=call.repeats and not _compat.is_tracing()):
+                if self._capture is None:
+                    scope = Scope(closure.names if names is None else names, example, self._findings)
+                    self._capture = Capture(call, scope, functools.partial(_review, closure))
+                return self._capture.trace()
+        except BaseException:
+            closure.restore()
+            raise
+
+    def _settled(self, captured: Captured) -> Settled | None:
+        capture, places, identities = self._capture, self._places, self._identities
+        assert capture is not None
+        if self._follows and identities.must_retrace():
+            self._capture = None
+            return None
+        if self._follows:
+            identities.check(captured)
+        self._findings.carried = [change for change in places.changes if change.slot in places.carried]
+        touched = [v.source for v in capture.scope.by_key.values() if isinstance(v.source, Tensor)]
+        assigned = [*map(Assigned, places.carried.values()), *places.results]
+        settled = Settled(capture.call, captured, [*places.carried, *places.produced], touched, assigned)
+        return settled._replace(aliases=identities.aliases) if self._follows else settled
+
+
+def _review(closure: Snapshot) -> None:
+    if changes := closure.restore():
+        raise Changed(changes)
+
+
+def _rooted(function: Function, join: Join) -> Function:
+    return lambda carry, x: join(lambda: function(carry, x), None)

@@ -1,0 +1,1 @@
+"""Random draws in a body, as pure functions of a carried seed."""

@@ -1,0 +1,1 @@
+"""Rules for single functions of torch that a trace cannot take as they are."""
