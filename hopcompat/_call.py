@@ -74,6 +74,7 @@ class Call:
     ending: Ending | None = None
     note: str = ""  # for `explain`
     fills_lists: bool = False  # whether each `y` of a scan holds a trip's items of a Python list, along dimension 0
+    reads_lists: bool = False  # whether the rows of `xs` are the items of Python lists
     references: References | None = None
 
     @property

@@ -5,7 +5,8 @@ from __future__ import annotations
 import contextlib
 import threading
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple, Protocol
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -18,6 +19,14 @@ class Programs(Protocol):
     calls: int
 
     def call(self, request: Request) -> tuple[list[Tensor], Tree]: ...
+
+
+@dataclass
+class Export:
+    """One try of `hopcompat.export`. A rolled function rolls its loops, is traced whole as a body, or does not roll."""
+
+    way: Literal["loops", "whole", "unrolled"]
+    met: list[bool] = field(default_factory=list)  # for each rolled function that was called, whether it is strict
 
 
 class _Switches(threading.local):
@@ -36,6 +45,14 @@ class _Switches(threading.local):
         self.most_trips: int | None = None
         # Whether new programs are compared with Python. Tests of the tracer alone switch it off.
         self.validates = True
+        # Whether a new program is being compared with Python
+        self.is_validating = False
+        # Takes the host calls of the rolled loop that is running.
+        self.channel: Any = None
+        # The ids of the lists, and the memory of the tensors, of which the running loop reads copies
+        self.copied: frozenset[int] = frozenset()
+        # Set by `hopcompat.export`, for the rolled functions that it meets
+        self.export: Export | None = None
         # Whether validation is running the user's code
         self.in_sandbox = False
         # `hopcompat.export` turns assignments to buffers into writes itself, once nothing can read the old value.

@@ -164,7 +164,7 @@ def test_the_same_draws_are_equal_as_in_python(body, grad):
         for start in (0, 1):
             torch.manual_seed(start)
             for draws in calls:
-                torch.rand(1)  # In Python, a call would go on with the very numbers that the next trip would draw.
+                torch.rand(1, device=device)  # In Python, a call would go on with what the next trip would draw.
                 xs = torch.ones(3, 16, device=device, requires_grad=grad)
                 draws += [half for ys in hc.map(body, xs) for half in ys.detach().cpu().view(-1, 8)]
         stacked = torch.stack([torch.stack(draws) for draws in calls])

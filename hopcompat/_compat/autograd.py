@@ -131,8 +131,10 @@ def _engine_calls() -> list[dict[str, Any]]:
     frame: FrameType | None = sys._getframe(2)
     while frame is not None and frame.f_code.co_name != _ENGINE:
         frame = frame.f_back
-    frames = sys._current_frames().values() if frame is None else [frame]
-    return [frame.f_locals for frame in frames if frame.f_code.co_name == _ENGINE]
+    if frame is not None:
+        return [frame.f_locals]
+    # No variable may hold these. This frame is among them, and that cycle would keep its callers' tensors alive.
+    return [top.f_locals for top in sys._current_frames().values() if top.f_code.co_name == _ENGINE]
 
 
 def _edges(values: tuple[Tensor | GradientEdge, ...]) -> list[Edge]:

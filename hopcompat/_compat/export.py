@@ -6,6 +6,7 @@ import contextlib
 import dataclasses
 import functools
 import importlib
+import operator
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Literal
@@ -274,3 +275,30 @@ def module_calls_unrecorded() -> Iterator[None]:
         yield
     finally:
         torch.nn.Module.__call__ = recording  # type: ignore[method-assign]
+
+
+def constant_value(fake: torch.Tensor) -> torch.Tensor | None:
+    """The value of a tensor that export has computed from constants alone, with no write on the way."""
+    mode: Any = next((mode for mode in _compat.suspended_modes() if hasattr(mode, "tracer")), None)
+    slot = None if mode is None else mode.tracer.tensor_tracker.get(fake)
+    if slot is None:
+        return getattr(fake, "constant", None)
+    values: dict[torch.fx.Node, Any] = {}
+
+    def value(node: torch.fx.Node) -> Any:
+        if node not in values:
+            target: Any = node.target
+            is_written = any(getattr(getattr(user.target, "_schema", None), "is_mutable", False) for user in node.users)
+            is_random = torch.Tag.nondeterministic_seeded in getattr(target, "tags", ())
+            if node.op not in ("get_attr", "call_function") or is_written or is_random or len(values) > 64:
+                raise LookupError
+            args, kwargs = torch.fx.node.map_arg((node.args, node.kwargs), value)
+            is_held = node.op == "get_attr"
+            values[node] = operator.attrgetter(target)(mode.tracer.root) if is_held else target(*args, **kwargs)
+            if isinstance(values[node], torch.nn.Module) or _compat.is_fake(values[node]):
+                raise LookupError
+        return values[node]
+
+    with _compat.outer_modes_off(), contextlib.suppress(LookupError):
+        return value(slot.proxy.node)
+    return None

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import importlib
+import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -12,6 +13,8 @@ import torch
 from torch.autograd import forward_ad
 
 from hopcompat._compat.names import private
+
+_thread = threading.local()
 
 
 def fake_mode() -> Any:
@@ -107,8 +110,18 @@ def kernel_switches() -> tuple[bool | str, ...]:
 def outer_modes_off() -> Iterator[None]:
     """Hide what follows from every tracer around it. The default device stays."""
     device = private("DeviceContext")
-    with function_modes_off(lambda mode: not isinstance(mode, device)), private("disable_dispatch_modes")():
-        yield
+    with function_modes_off(lambda mode: not isinstance(mode, device)), private("disable_dispatch_modes")() as off:
+        before = getattr(_thread, "suspended", ())
+        _thread.suspended = (*before, *off)
+        try:
+            yield
+        finally:
+            _thread.suspended = before
+
+
+def suspended_modes() -> tuple[Any, ...]:
+    """The dispatch modes that `outer_modes_off` is hiding."""
+    return getattr(_thread, "suspended", ())
 
 
 def forget_other_threads() -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import functools
 import time
@@ -15,9 +16,8 @@ from torch.fx import Node
 from torch.overrides import TorchFunctionMode
 
 from hopcompat import _compat, _context, _trees
-from hopcompat._call import Call
 from hopcompat._compat import export as export_compat
-from hopcompat._errors import GROWS, ArgumentError, StateError, describe, fail, user_line
+from hopcompat._errors import GROWS, ArgumentError, StateError, TraceError, describe, fail, user_line, warn
 from hopcompat._interop.export_buffers import keep_from_folding, may_be_written, warn_of_inlining
 from hopcompat._results import same_type
 
@@ -43,14 +43,43 @@ def export(
         kwargs: Example keyword arguments.
         dynamic_shapes: As for `torch.export.export`.
     """
-    from hopcompat._backends.stock.export import is_for_onnx
-    from hopcompat._interop.export_validation import validate
-    from hopcompat._state.snapshot import Snapshot, kept_by_classes
-
     if not isinstance(module, nn.Module):
         fail(ArgumentError, f"`module` is a {describe(module)}. Call it from the `forward` of an `nn.Module`.")
     if not isinstance(args, (tuple, list)):
         fail(ArgumentError, f"`args` must be a tuple, but it is a {describe(args)}. Write `(x,)` for one argument.")
+    export_once = functools.partial(_export, module, tuple(args), dict(kwargs or {}), dynamic_shapes)
+    with _context.setting(export=(first := _context.Export("loops"))):
+        try:
+            return export_once()
+        except Exception as error:
+            if not first.met or isinstance(error, Warning):
+                raise
+            if (program := _in_other_ways(export_once, error, is_strict=any(first.met))) is None:
+                raise
+            return program
+
+
+def _in_other_ways(
+    export_once: Callable[[], ExportedProgram], error: Exception, is_strict: bool
+) -> ExportedProgram | None:
+    """For a rolled model that has failed with `error`. None if it fails in those too."""
+    if isinstance(error, TraceError) and error.__cause__ is not None:  # Code outside the loops has needed a value.
+        with _context.setting(export=_context.Export("whole")), contextlib.suppress(Exception):
+            return export_once()
+    program = None
+    if not is_strict:
+        with _context.setting(export=_context.Export("unrolled")), contextlib.suppress(Exception):
+            program = export_once()
+    if program is not None:
+        warn(f"The loops stay Python loops, and the exported program holds each of their trips.\n{error}")
+    return program
+
+
+def _export(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], dynamic_shapes: Any) -> ExportedProgram:
+    from hopcompat._backends.stock.export import is_for_onnx
+    from hopcompat._interop.export_validation import validate
+    from hopcompat._state.snapshot import Snapshot, kept_by_classes
+
     start = time.perf_counter()
     snapshot = Snapshot([module, *kept_by_classes(module)])
     lost: list[tuple[Change, str]] = []
@@ -60,11 +89,11 @@ def export(
         identities = {name: id(tensor) for name, tensor in _tensors(module).items()}
         export_compat.intercept_calls(module, functools.partial(_traced_call, module, identities, lost))
         with export_compat.keeping_nested_graphs(), export_compat.allowing_repeated_operands():
-            program = torch.export.export(module, tuple(args), dict(kwargs or {}), dynamic_shapes=dynamic_shapes)
+            program = torch.export.export(module, args, kwargs, dynamic_shapes=dynamic_shapes)
     finally:
         snapshot.restore()
         _compat.remove_assignment_hooks()
-    if lost and not _may_forget(module, (tuple(args), dict(kwargs or {})), lost, dynamic_shapes is None):
+    if lost and not _may_forget(module, (args, kwargs), lost, dynamic_shapes is None):
         fail(StateError, "\n".join(problem for _, problem in lost))
     _own_tensors(program)
     _separate_names(program)
@@ -74,7 +103,7 @@ def export(
     if _has_write_in_dead_code(program):
         _detach_into_no_grad(program)
         program = functional(program)
-    validate(program, module, args, kwargs or {}, time.perf_counter() - start)
+    validate(program, module, args, kwargs, time.perf_counter() - start)
     return program
 
 
@@ -88,16 +117,13 @@ def _reads_values(layer: nn.Module) -> bool:
 
 
 def _inline(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """Run `forward` as a branch with one arm: capture keeps those values in the graph, and leaves no operator."""
     from hopcompat._ir import tracer
     from hopcompat._program.execute import execute
-    from hopcompat._program.stage import stage
+    from hopcompat._program.stage import stage_inline
 
     if tracer.current() is not None or not _compat.is_exporting():
         return forward(*args, **kwargs)
-    index = torch.zeros((), dtype=torch.int64)
-    staged = stage(Call("inline", "export", [lambda carry, _: (carry, forward(*args, **kwargs))], index=index))
-    return execute(staged.program, staged.arguments)[1]
+    return execute(*stage_inline("export", lambda: forward(*args, **kwargs)))[1]
 
 
 # Writes that export does not see

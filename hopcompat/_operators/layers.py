@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
@@ -102,16 +102,14 @@ def _in_loops(layers: list[Layer], apply: Apply, x: Tree, device: torch.device) 
     loops: list[Applied] = []
     start = 0
     while start < len(layers):
-        carry = _carry(x, device)
         try:
-            final, applied = lower(_request(layers, start, apply, carry, device))
+            x, applied = _loop(layers, start, apply, x, device)
         except HopCompatError as error:
             if not Peeling().may_run(error):
                 raise
             # A lazy module makes its parameters when it first runs.
             x, start = _in_python(layers[start : start + 1], apply, x, device), start + 1
             continue
-        (x,) = applied.result or carry.pack(final)
         loops.append(applied)
         start += applied.layers
     in_program = sum(loop.period for loop in loops)
@@ -122,6 +120,18 @@ def _in_loops(layers: list[Layer], apply: Apply, x: Tree, device: torch.device) 
             "Python loop."
         )
     return x
+
+
+def _loop(layers: list[Layer], start: int, apply: Apply, x: Tree, device: torch.device) -> tuple[Tree, Applied]:
+    carry = _carry(x, device)
+    final, applied = lower(_request(layers, start, apply, carry, device))
+    return (applied.result or carry.pack(final))[0], applied
+
+
+def first_loop_of(layers: Sequence[Layer], apply: Apply, x: C, device: torch.device) -> tuple[C, int]:
+    """`x` after the first layer and those that do the same, and the number of those layers."""
+    x, applied = _loop(list(layers), 0, apply, x, device)
+    return x, applied.layers
 
 
 def _request(layers: list[Layer], start: int, apply: Apply, carry: Carry, device: torch.device) -> Request:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 import weakref
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -14,6 +14,7 @@ from torch.autograd.graph import Node
 
 from hopcompat import _compat
 from hopcompat._compat import autograd, transforms
+from hopcompat._program import lists
 
 Optionals = Sequence[Tensor | None]
 Table = Callable[[], autograd.Hooks | None]  # a weak reference to a tensor's hooks
@@ -28,9 +29,12 @@ class Gradients(NamedTuple):
 
 
 def delivered(
-    node: Node, gradients: Gradients, needed: Sequence[bool], hooks: Mapping[int, Table]
+    node: Node, gradients: Gradients, needed: Sequence[bool], hooks: Mapping[int, Table], items: Container[int] = ()
 ) -> list[Tensor | None]:
-    """What `node` returns. `hooks` are those of its operands. It waits for the device once at most."""
+    """What `node` returns. It waits for the device once at most.
+
+    `hooks` are those of its operands, and `items` has the positions of those whose rows are the items of a list.
+    """
     values = [value if is_needed else None for value, is_needed in zip(gradients.values, needed)]
     if not _compat.runs_for_real() or _compat.in_func_transform():
         return values  # A graph has no None that depends on the data, and `torch.func` gives zeros for None.
@@ -42,6 +46,8 @@ def delivered(
         for position, place in places:
             if not any(rows := flags[place] if isinstance(place, slice) else [flags[place]]):
                 values[position] = None
+            elif not all(rows) and position in items and (value := values[position]) is not None:
+                values[position] = lists.without_rows(value, rows) if value.is_floating_point() else value
             elif not all(rows) and (stack := node.next_functions[position][0]) is not None:
                 _drop_layers(stack, rows)
     if absent := [position for position, value in enumerate(values) if value is None and needed[position]]:

@@ -93,7 +93,7 @@ class Uncompiled:
             sum(like is not None for like in specs[:end]),
             checks_items=checks_items,
             flagged=range(count if has_flags else 0),
-            by_row=[offset + i for i, given in enumerate(part.inputs) if given.role is Role.LAYER],
+            by_row=[offset + i for i, given in enumerate(part.inputs) if given.role is Role.LAYER or i in part.items],
         )
 
     def operation(self, operands: Sequence[Tensor]) -> Operation:
@@ -195,7 +195,7 @@ def _backward(ctx: Any, cotangents: Sequence[Tensor | None]) -> Optionals:
     if (session := current_session()) is not None:
         for gradient in [gradient for gradient in gradients.values if gradient is not None]:
             session.marks.stop(gradient)
-    return absence.delivered(ctx, gradients, needed, ctx.hooks)
+    return absence.delivered(ctx, gradients, needed, ctx.hooks, run.part.items)
 
 
 def _resolved(cotangent: Tensor) -> Tensor:

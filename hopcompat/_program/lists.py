@@ -48,6 +48,27 @@ def as_row(item: Tensor) -> Tensor:
     return result
 
 
+def stack(items: Sequence[Tensor]) -> Tensor:
+    """`torch.stack(items)`. An item whose row is absent gets no gradient."""
+
+    def hook(gradients: Optionals, _: Optionals) -> Optionals | None:
+        given = [gradient for gradient in gradients if gradient is not None]
+        if not given or not has_absent_rows() or not _is_first_backward(given[0]) or current_session() is not None:
+            return None
+        flags = iter(torch.stack([*map(cotangents.has_cotangent, given)]).tolist())
+        return tuple(gradient if gradient is not None and next(flags) else None for gradient in gradients)
+
+    if _is_tracked(result := torch.stack(list(items))) and result.numel():
+        result.grad_fn.register_hook(autograd.outside_dynamo(hook))  # type: ignore[union-attr]
+    return result
+
+
+def without_rows(gradient: Tensor, present: Sequence[bool]) -> Tensor:
+    """The gradient of a scan's `xs`, which are a list's items. Only some of them were used."""
+    flags = torch.tensor(present, device=gradient.device).reshape(-1, *[1] * (gradient.dim() - 1))
+    return _left_out(torch.where(flags, gradient + 0.0, cotangents.ABSENT_ROW))
+
+
 def item(rows: Tensor, position: int | Tensor) -> Tensor:
     """`rows[position]`, in memory of its own."""
     if type(position) is not int:

@@ -57,6 +57,7 @@ class Part:
     marked: Callable[[], Record]  # the record with marks, from which every other derivative comes
     is_transformed: bool  # whether it was staged under a transform or a forward-mode level. If so it has no plan.
     orders: tuple[Order | None, ...] = ()  # in memory, of the results that are not contiguous in Python
+    items: frozenset[int] = frozenset()  # the positions of the inputs whose rows stand for the items of a list
 
     def laid_out(self, results: list[Tensor]) -> list[Tensor]:
         """The record's results, with the strides that the Python loop gives them."""

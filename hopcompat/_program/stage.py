@@ -87,6 +87,12 @@ def _captured(call: Call, names: dict[int, str] | None, sizes: Sizes) -> Settled
     return settle(call, Setting(join, names, sizes.example, sizes.tracing))
 
 
+def stage_inline(label: str, function: Callable[[], Tree]) -> tuple[Program, Arguments]:
+    """`function` as a branch with one arm. That keeps values in the graph as a body does, and leaves no operator."""
+    index = torch.zeros((), dtype=torch.int64)
+    return stage(Call("inline", label, [lambda carry, _: (carry, function())], index=index))[:2]
+
+
 def result_types(function: Callable[[], Tree], label: str, device: torch.device) -> tuple[list[Spec], Layout]:
     """Those of what `function` returns, from a trace that leaves no mark."""
     index = torch.zeros((), dtype=torch.int64, device=device)
@@ -193,6 +199,7 @@ class _Cutter:
             marked=marked_record(record, [trace.marked(inputs, outputs) for trace in traces]),
             is_transformed=_context.switches.transformed,
             orders=result_layouts.orders(traces, outputs, repeats, call.fills_lists),
+            items=frozenset(i for i, v in enumerate(inputs) if call.reads_lists and repeats and v.role is Role.ROW),
         )
         if reports and call.kind != "probe":
             _report(Lowering(call, self._captured, part, inputs, call.line or user_line()))

@@ -87,6 +87,14 @@ def check_trip(items: Mapping[tuple[str, int], Packed], overwritten: Iterable[Te
             raise _refusal(name)
 
 
+def are_fresh(tensors: list[Tensor]) -> bool:
+    """Whether each has memory of its own, which the trace has allocated."""
+    session = active_session()
+    with _compat.disable_torch_function():
+        owners = [session.owner_of(session.lift(tensor)) for tensor in tensors]
+    return not any(owners) and len(set(map(_storage, tensors))) == len(tensors)
+
+
 def reaches(targets: list[Tensor]) -> bool:
     """Whether the trip has touched the memory of any of these, or two of them share it."""
     sources = [variable.source for variable in active_session().stand_ins if isinstance(variable.source, Tensor)]

@@ -12,12 +12,12 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from hopcompat import _compat
+from hopcompat import _compat, _context
 from hopcompat._compat.transforms import in_vmap
 from hopcompat._operators.carry import Carry
 from hopcompat._operators.peeling import Peeling
 from hopcompat._operators.while_loop import While
-from hopcompat._roll import aliases, objects, outcomes, sequences, slices, zeros
+from hopcompat._roll import aliases, listed, objects, outcomes, output, sequences, slices, surroundings, zeros
 from hopcompat._roll.branches import is_traced
 from hopcompat._roll.items import Items, Segment
 from hopcompat._roll.packing import BARE_TENSOR, Opaque, Packed, Unrollable, unpack, zeros_of
@@ -46,14 +46,18 @@ class Attempt:
     _plan: Plan
     _ends_on_tensor: bool
     done: int  # how many trips have run
+    _listens: bool  # whether it is the outermost, and can make host calls
+    said: int = 0  # how much output the operator that failed has made
     is_finishing: bool = False  # An operator has run, so that a failure must not lead to another attempt.
 
     def run(self) -> str:
         """Returns the operator's name."""
         count = self._sequence.count
-        has_rows = bool(sequences.tensors_of(self._sequence) or self._site.subscripts)
+        has_rows = bool(self._sequence.sources or self._site.subscripts)
         is_open = count is None or type(count) is Number
-        with self._keeping():
+        self._variables = Variables(self._site, self._body, self._device)  # It now has the outer lists too.
+        self._variables.release()
+        with self._keeping(), outcomes.setting(decides=self._plan.decides and outcomes.current.decides):
             if (is_open or (self._site.going is not None and not has_rows)) and not self._variables.lists:
                 self._as_while_loop()
                 return "while_loop"
@@ -74,7 +78,7 @@ class Attempt:
         lists = tuple(variables.lists)
         grown = [growing.name for growing in lists]
         for name, value in variables.every().items():
-            if type(value) is Items and name not in grown and not value.has_segments:
+            if type(value) is Items and name not in grown and not value.has_segments and not value.is_outer:
                 variables[name] = value.plain()
         carry, shared = {}, set(self._plan.shared)
         for name, value in variables.state([name for name in site.carried if name not in shared]).items():
@@ -88,10 +92,21 @@ class Attempt:
         makes_a_trip = (count is None or type(count) is int) and not is_traced(going)
         facts = tuple(sorted(shared)), outcomes.current.kept, self._plan.settled, makes_a_trip
         trip = Trip(site, self._body, self._device, lists, *facts, must_roll, notes)
-        with variables.restoring():
+        trip.least_index = sequences.least_index(self._sequence, self._plan.peeled) if self._plan.peeled else None
+        trip.advances, trip.repeated = self._listens and bool(self._sequence.wrappers), self._plan.repeated
+        if trip.advances and self._plan.surroundings.actions is None:
+            raise output.Wanted
+        for wrapper in self._sequence.wrappers:
+            wrapper.started = self.done
+        with variables.restoring(), surroundings.channel_for(self._plan.surroundings) as channel:
+            trip.count = None if channel is None else channel.count
             for name in (*grown, *[name for name in site.assigned if name not in shared]):
                 variables[name] = UNBOUND
-            yield trip, carry
+            try:
+                yield trip, carry
+            except BaseException:
+                self.said = outcomes.current.said if channel else 0
+                raise
 
     def _add_first_values(self, trip: Trip, carry: State) -> None:
         """Zeros for the variables that have no value yet. A scan without steps gives their types."""
@@ -125,12 +140,12 @@ class Attempt:
         site, self.is_finishing = self._site, True
         if trip.notes is not None:
             aliases.tie(trip.notes, final)
-        wanted = site.read_after | {site.going}
+        wanted, is_last = site.read_after | {site.going}, is_last and not self._sequence.wrappers
         self._variables.assign({name: value for name, value in final.items() if name in wanted or not is_last})
 
     def _as_while_loop(self) -> None:
         sequence, device, count = self._sequence, self._device, self._sequence.count
-        if sequences.tensors_of(sequence):
+        if sequence.sources:
             raise Unrollable("It zips a tensor with a range that ends on a tensor. Index the tensor in its body.")
         with self._emptied() as (trip, carry):
             self._add_first_values(trip, carry)
@@ -184,9 +199,13 @@ class Attempt:
             if blanks := {name: value for name, value in starts.items() if zeros.is_blank(value)}:
                 written = self._start_from_zeros(trip, carry, rows, blanks)
             self._add_first_values(trip, carry)
-            final, outputs = scan(trip, self._body, carry, rows, trip.references)
+            are_items = any(part.are_items for part in (self._sequence, *(part.rows for part in found.values())))
+            with _context.setting(copied=listed.copied(self._sequence.sources)):
+                final, outputs = scan(trip, self._body, carry, rows, trip.references, are_items)
         self._finish(trip, {**final, **written}, is_last)
         targets = {part.subscript.collector: part for part in found.values()}
+        for name, holder in trip.repeated:
+            self._variables[name].extend([self._variables[holder]] * length)
         for growing in trip.lists:
             if (growing.name, "rows") in outputs:
                 segment = _flattened(growing.name, outputs, padding, final)

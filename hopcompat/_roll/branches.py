@@ -25,6 +25,7 @@ from hopcompat._roll.variables import UNBOUND, Variables, shown
 from hopcompat._staging import identity
 from hopcompat._state.numbers import as_tensor
 from hopcompat._state.types import Type, Widening
+from hopcompat._trace import constants
 from hopcompat._trace.numbers import Number
 from hopcompat._trace.session import current_session
 from hopcompat._trace.variables import Role
@@ -38,7 +39,7 @@ set_by_tensors: set[str] = set()
 
 def truth(value: Any) -> Flag:
     if type(value) is Number:
-        value = value.tensor
+        value = True if (value.least or 0) > 0 else value.tensor
     elif isinstance(value, torch.SymBool) and free_unbacked_symbols(value):
         value = as_tensor(value, torch.device("cpu"))
     if not isinstance(value, Tensor) or value.numel() != 1:
@@ -53,6 +54,16 @@ def negated(flag: Flag) -> Flag:
 def is_traced(flag: Flag) -> bool:
     """Whether Python cannot branch on it."""
     return isinstance(flag, Tensor) and (_compat.is_tracing() or differs_by_lane(flag))
+
+
+def holds(message: str, value: object) -> object:
+    """What an `assert` tests in the place of `value`. A traced one becomes a check."""
+    if not _compat.is_tracing() and not _compat.in_func_transform():
+        return value
+    if isinstance(flag := truth(value), Tensor) and is_traced(flag):
+        ensure(flag, message, AssertionError)
+        return True
+    return flag
 
 
 def branch(number: int, flag: Flag, first: Side, second: Side) -> None:
@@ -71,9 +82,11 @@ def branch(number: int, flag: Flag, first: Side, second: Side) -> None:
         try:
             choose(site, Variables(site, first, flag.device), flag, first, second)
         except (Differs, Opaque, CarryError):
-            if current_session() is None:
+            if (session := current_session()) is None:
                 raise
-            first() if flag else second()  # The capture then traces the rest of the body once for each answer.
+            answer = constants.decided(session, flag) if outcomes.current.decides and outcomes.current.in_trip else None
+            # Otherwise the capture traces the rest of the body once for each answer.
+            first() if (flag if answer is None else answer) else second()
 
 
 def choose(
@@ -84,6 +97,7 @@ def choose(
     With `is_padding` the caller drops what a skipped trip adds to lists, so that needs no mask.
     """
     notes = Notes()
+    variables.release()
     sides = [functools.partial(_traced_side, site, variables, flag.device, notes, side) for side in (first, second)]
     identity.note_skipping(second is None)
     try:
@@ -101,11 +115,13 @@ def run_captured(site: Site, variables: Variables, device: torch.device, trip: S
     is_needed = in_vmap()
 
     def asking() -> None:
-        trip()
+        with outcomes.setting(in_trip=True):
+            trip()
         session = aliases.active_session()
         if not (is_needed or session.inner or any(variable.role is Role.CHECK for variable in session.stand_ins)):
             raise Unrollable
 
+    variables.release()
     side = functools.partial(_traced_side, site, variables, device, notes := Notes(), asking)
     try:
         with _context.setting(programs=None, after_break=False, lowered=True):  # Like any trip apart, it is not kept.
@@ -135,7 +151,7 @@ def _traced_side(
     """Each variable that some side changes, and what this one adds to lists, with zeros for what it lacks."""
     before, lists = variables.state(site.carried), variables.lists
     around = outcomes.current.copies
-    with variables.restoring(), outcomes.setting(ties=[], copies=objects.Copies()):
+    with variables.restoring(), outcomes.setting(in_block=True, ties=[], copies=objects.Copies()):
         variables.record(lists, before)
         if side is not None:
             side()

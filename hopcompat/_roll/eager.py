@@ -23,6 +23,7 @@ def eager_trip(
     bases: Mapping[int, tuple[object, Subscript]],
     carry: Mapping[str, Packed],
     item: Packed,
+    begin: Callable[[], None],
 ) -> tuple[dict[str, Packed], dict[Any, Packed]]:
     """The next carry, and the items that the trip adds to lists. Numbers are Python's, and subscripts are lookups."""
     variables = Variables(site, body, device)
@@ -32,6 +33,7 @@ def eager_trip(
         for growing in lists:
             variables.extend(growing, [], carry)
         if site.going is None or variables[site.going]:
+            begin()
             body(unpack(item, "the loop's index"), {number: (*base, None) for number, base in bases.items()})
         after = variables.state(site.carried)
         new = {name: widened(variables.pack(name, after[name]), old.type) for name, old in carry.items()}

@@ -17,7 +17,6 @@ from hopcompat._compat.roll import is_compiled
 from hopcompat._errors import ArgumentError, fail
 from hopcompat._operators.routing import lowers, operator
 from hopcompat._operators.values import check_callable
-from hopcompat._roll import outcomes
 from hopcompat._roll.sites import Policy
 
 F = TypeVar("F", bound=Callable[..., object])
@@ -37,7 +36,7 @@ def roll(fn_or_module: Any = None, *, strict: bool = False) -> Any:
 
     Args:
         fn_or_module: A function, a method or an `nn.Module`. Without it, the result is a decorator.
-        strict: A counted loop that cannot be rolled is an error, and not a Python loop with a warning.
+        strict: A loop that cannot be rolled is an error, and not a Python loop with a warning.
     """
     if fn_or_module is None:
         return functools.partial(roll, strict=strict)
@@ -52,7 +51,7 @@ def roll(fn_or_module: Any = None, *, strict: bool = False) -> Any:
 
 
 def _require_source(target: Any) -> None:
-    from hopcompat._roll import runtime
+    from hopcompat._roll import reach
 
     function = target.forward if isinstance(target, nn.Module) else target
     while isinstance(function, functools.partial):
@@ -60,7 +59,7 @@ def _require_source(target: Any) -> None:
     function = inspect.unwrap(getattr(function, "__func__", function))
     if not inspect.isroutine(function):
         function = type(function).__call__
-    problem = runtime.converted(function) if type(function) is FunctionType else "it is not written in Python"
+    problem = reach.converted(function) if type(function) is FunctionType else "it is not written in Python"
     if isinstance(problem, (str, Exception)):
         fail(
             ArgumentError,
@@ -76,10 +75,9 @@ def _rolling(function: Callable[..., Any], policy: Policy) -> Callable[..., Any]
         # Only each loop can tell whether its tensors are on XLA.
         if not lowers(_CPU) and "torch_xla" not in sys.modules:
             return function(*args, **kwargs)
-        from hopcompat._roll import runtime
+        from hopcompat._roll import calls
 
-        with outcomes.setting(policy=policy):
-            return runtime.reach(function)(*args, **kwargs)
+        return calls.run(function, policy, args, kwargs)
 
     @functools.wraps(function, updated=())
     def rolled(*args: Any, **kwargs: Any) -> Any:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
@@ -16,12 +16,13 @@ from hopcompat._assertions import ensure
 from hopcompat._errors import TraceError
 from hopcompat._ir import layouts
 from hopcompat._program import lists
+from hopcompat._roll import outcomes
 from hopcompat._roll.packing import BARE_TENSOR, Differs, Opaque, Packed, Unrollable, pack, unpack
 from hopcompat._roll.sites import Growing
 from hopcompat._trace.numbers import Number
 from hopcompat._trace.session import current_session
 
-_CPU = torch.device("cpu")
+_MOST_LOOKBACK = 4
 
 
 @dataclass(eq=False)
@@ -153,6 +154,7 @@ class Items:
         self.is_shared = False  # whether the user's code has been given `parts`, which must then hold only items
         self.is_spent = False  # whether nothing reads it after the present call
         self.has_slices = False
+        self.is_outer = False
 
     @property
     def has_segments(self) -> bool:
@@ -225,6 +227,12 @@ class Items:
     def __bool__(self) -> bool:
         return bool(self.length() > 0)
 
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self.plain())
+
+    def __len__(self) -> int:
+        return len(self.plain())
+
     def __setitem__(self, index: Any, value: Any) -> None:
         self.plain()[index] = value
 
@@ -262,12 +270,19 @@ def _reversed(parts: Sequence[object]) -> list[object]:
     return [part.flipped() if type(part) is Segment else part for part in reversed(parts)]
 
 
+class Reads(BaseException):
+    """A trip reads more of an outer list than its plan allows for."""
+
+    def __init__(self, growing: Growing) -> None:
+        self.growing = growing
+
+
 class Recording(Items):
     """What one traced trip, or one side of an `if`, adds to a list. Of the earlier items it knows only the newest."""
 
     def __init__(self, growing: Growing, newest: list[Any], count: Any) -> None:
         super().__init__([])
-        self._growing = growing
+        self._growing, self.is_outer = growing, growing.name in outcomes.current.outer
         self._newest, self._count = newest, count
 
     def plain(self) -> NoReturn:
@@ -287,7 +302,13 @@ class Recording(Items):
         return self._newest[:count]
 
     def length(self) -> Any:
-        return self._count if self._growing.is_counted else self.plain()
+        return self._count if self._growing.is_counted else self._reads(self._growing._replace(is_counted=True))
+
+    def _reads(self, wanted: Growing) -> NoReturn:
+        """Conversion has seen what is read of a local list. For an outer one, only a trace shows it."""
+        if wanted.name in outcomes.current.outer and wanted.lookback <= _MOST_LOOKBACK:
+            raise Reads(wanted)
+        self.plain()
 
     def append(self, item: object) -> None:
         self._note(item, at_front=False)
@@ -305,15 +326,18 @@ class Recording(Items):
         self.plain()
 
     def __bool__(self) -> bool:
-        return bool(self._newest) if self._growing.lookback else self.plain()
+        return bool(self._newest) if self._growing.lookback else self._reads(self._growing._replace(lookback=1))
 
     def __getitem__(self, index: Any) -> Any:
         age = -1 if type(index) is not int else index if self._growing.at_front else -1 - index
-        return self._newest[age] if 0 <= age < self._growing.lookback else self.plain()
+        if age >= self._growing.lookback:
+            self._reads(self._growing._replace(lookback=age + 1))
+        return self._newest[age] if age >= 0 else self.plain()
 
 
 def plain(value: Any) -> Any:
-    return value.plain() if isinstance(value, Items) else value
+    """An outer list's stand-in goes wherever the list would."""
+    return value.plain() if isinstance(value, Items) and not value.is_outer else value
 
 
 def backwards(value: Any) -> Any:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import functools
 import itertools
-import sys
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -19,30 +18,37 @@ from hopcompat._assertions import ensure
 from hopcompat._compat.transforms import in_vmap
 from hopcompat._errors import SetupError
 from hopcompat._operators.routing import device_of, lowers
-from hopcompat._roll import branches, outcomes, plans, sequences, slices
+from hopcompat._roll import branches, iterables, layers, outcomes, plans, python_loops, slices, surroundings
 from hopcompat._roll.attempts import Attempt
 from hopcompat._roll.items import plain
+from hopcompat._roll.layers import Layers
 from hopcompat._roll.packing import Differs
 from hopcompat._roll.plans import Plan
 from hopcompat._roll.sequences import Counted, Range
-from hopcompat._roll.sites import Site, sites
+from hopcompat._roll.sites import LONG, Site, sites
 from hopcompat._roll.trips import Body
 from hopcompat._roll.variables import Variables
+from hopcompat._roll.wrappers import Diverged
 from hopcompat._state.numbers import as_tensor
+from hopcompat._trace import deadline
 from hopcompat._trace.numbers import Number
 from hopcompat._trace.session import current_session
 
 _CPU = torch.device("cpu")
+# Of processor time, for all traces of a loop that may stay Python
+MOST_SECONDS = 60
 
 
 def iterate(number: int, iterable: Any, body: Body, finders: Sequence[slices.Finder]) -> None:
     """A `for` loop."""
-    site, sequence = sites[number], sequences.counted(iterable)
-    if sequence is not None:
+    site = sites[number]
+    if (sequence := iterables.counted(iterable)) is not None:
         _Loop(site, body, sequence, finders).run()
-        return
-    outcomes.note(site, None, f"It is over a {type(plain(iterable)).__name__}.")
-    _Loop(site, body, Range(0, 1, None), ()).in_python(plain(iterable))
+    elif (stack := layers.layers_of(iterable)) is not None and stack.are_alike and site.going is None:
+        _Loop(site, body, Range(0, 1, len(stack.modules)), ()).over_layers(stack)
+    else:
+        cause = python_loops.cause_for(iterable if stack is None else stack.modules)
+        _Loop(site, body, Range(0, 1, None), ()).watched(plain(iterable), cause)
 
 
 def repeat(number: int, body: Body) -> None:
@@ -50,27 +56,13 @@ def repeat(number: int, body: Body) -> None:
     _Loop(sites[number], body, Range(0, 1, None), ()).run()
 
 
-def unconverted(number: int, value: Any) -> Any:
-    """Reports a loop that conversion left as it is. `value` is what it is over, or its test."""
-    site, sequence = sites[number], sequences.counted(value)
-    if site.kind == "while" and isinstance(value, Tensor) and lowers(value.device):
-        outcomes.stays_python(site, site.obstacle, ends_on_tensor=True)
-    elif site.kind != "while" and sequence is not None and lowers(_device_of(sys._getframe(1).f_locals.values())):
-        outcomes.stays_python(site, site.obstacle, sequence.ends_on_tensor)
-    else:
-        outcomes.note(site, None, site.obstacle)
-    return plain(value)
-
-
-def _device_of(values: Iterable[object], *functions: Body) -> torch.device:
-    return device_of([value for value in values if isinstance(value, Tensor)], functions)
-
-
 class _Loop:
     def __init__(self, site: Site, body: Body, sequence: Counted, finders: Sequence[slices.Finder]) -> None:
         self._site, self._body, self._sequence, self._finders = site, body, sequence, finders
         self._variables, self._device = Variables(site, body, _CPU), _CPU
         self._done = 0
+        self._repeats = 0  # how much output the trips after those have made already, in a run that failed
+        self._listens = False  # whether host calls can reach this loop
 
     @property
     def _going(self) -> branches.Flag:
@@ -81,47 +73,133 @@ class _Loop:
         is_decided = isinstance(self._going, Tensor) or not self._site.breaks.isdisjoint(branches.set_by_tensors)
         return is_decided or self._sequence.ends_on_tensor or type(self._sequence.count) is Number
 
-    def run(self) -> None:
-        values = self._variables.every()
-        self._device = _device_of([*sequences.tensors_of(self._sequence), *values.values()], self._body)
+    def _find_device(self) -> bool:
+        """Returns whether loops are lowered there."""
+        values = [*self._sequence.tensors(), *self._variables.every().values()]
+        self._device = device_of([value for value in values if isinstance(value, Tensor)], [self._body])
         self._variables = Variables(self._site, self._body, self._device)
         if not lowers(self._device):
             outcomes.note(self._site, None, "Its tensors are on a device that runs Python loops.")
-            self.in_python(self._sequence)
+        return lowers(self._device)
+
+    def run(self) -> None:
+        if not self._find_device():
+            self._in_python(self._sequence.rest(0))
             return
-        known, carried = plans.remembered(), [values[name] for name in self._site.carried]
-        key = self._site, torch.is_grad_enabled(), *map(type, carried)
+        self._listens = _compat.runs_for_real() and not _compat.is_transformed() and self._device.type != "xla"
+        try:
+            self._start_wrappers()
+        except Diverged as error:
+            self.watched(self._sequence.rest(0), str(error))
+            return
+        carried = [self._variables[name] for name in self._site.carried]
+        plan = self._follow_plans(carried, self._step_by_plan)
+        if plan is not None:
+            self._fall_back(plan, self._sequence.rest(self._done))
+        elif self._sequence.wrappers and self._listens:
+            self._in_python(self._sequence.rest(self._sequence.count))  # It ends, or else has more than was guessed.
+
+    def over_layers(self, stack: Layers) -> None:
+        is_nested = current_session() is not None and not outcomes.is_only_listing()
+        if is_nested or outcomes.current.in_trip or not self._find_device() or not stack.gain(self._device):
+            outcomes.note(self._site, None, "One loop over the stacked layers would gain nothing.")
+            self._in_python(stack)
+            return
+        plan = self._follow_plans([], functools.partial(self._step_over_layers, stack))
+        rest = itertools.islice(stack, self._done, None)
+        if plan is None or len(stack.modules) < LONG:
+            if plan is not None:
+                outcomes.note(self._site, None, plan.cause or "")
+            self._in_python(rest)
+        else:
+            self._fall_back(plan, rest)
+
+    def _follow_plans(self, carried: list[object], step: Callable[[Plan], None]) -> Plan | None:
+        """Tries one plan after another. The result is None if one has worked, or else the plan to stay Python."""
+        known = plans.remembered()
+        key = self._site, torch.is_grad_enabled(), type(self._sequence), *map(type, carried)
         plan = known.get(key)
         if plan is not None and plan.patience:
             known[key] = plan._replace(patience=plan.patience - 1)
-            self._fall_back(plan)
-            return
+            return plan
         if plan is None or plan.may_raise:
             plan = plans.first(carried, self._may_start_from_zeros)._replace(failures=plan.failures if plan else 0)
-        while plan.cause is None:
-            known[key] = plan
-            if self._peel(plan.peeled) or (error := self._attempt(plan)) is None:
-                return
-            plan = plans.amended(plan, error, self._done, self._may_start_from_zeros)
-            if plan.may_raise and self._ends_on_tensor and _compat.is_tracing():
-                raise error
-        self._fall_back(plan)
+        is_optional = not outcomes.current.policy.strict and not _compat.is_tracing()
+        with deadline.of(MOST_SECONDS) if is_optional else contextlib.nullcontext():
+            while plan.cause is None:
+                known[key] = plan
+                if (amended := self._attempt(plan, step)) is None:
+                    return None
+                plan = amended
         known[key] = plans.for_next_call(plan)
+        return plan
 
-    def _attempt(self, plan: Plan) -> Exception | None:
-        loop = self._site, self._body, self._sequence, self._finders, self._variables, self._device
-        attempt = Attempt(*loop, plan, self._ends_on_tensor, self._done)
+    def _attempt(self, plan: Plan, step: Callable[[Plan], None]) -> Plan | None:
+        """The plan to try next, if this one fails."""
         try:
-            operator = attempt.run()
-        except Exception as error:
-            # `checkpoint` ends a recomputation with an exception.
-            is_no_failure = isinstance(error, Warning) or type(error).__module__ == checkpoint.__name__
-            if is_no_failure or attempt.is_finishing or isinstance(error, SetupError):
+            step(plan)
+        except _Failed as failed:
+            error = failed.error
+        else:
+            return None
+        try:
+            amended = plans.amended(plan, error, self._body, self._done, self._may_start_from_zeros)
+            if amended.may_raise and self._ends_on_tensor and _compat.is_tracing():
+                raise error
+            return amended._replace(cause=outcomes.cause_of(error)) if self._repeats and not amended.cause else amended
+        finally:
+            del error  # Its frames hold this one.
+
+    def _step_by_plan(self, plan: Plan) -> None:
+        try:
+            if self._peel(plan.peeled):
+                return
+        except Diverged as error:
+            raise _Failed(error) from None
+        loop = self._site, self._body, self._sequence, self._finders, self._variables, self._device
+        attempt = Attempt(*loop, plan, self._ends_on_tensor, self._done, self._listens)
+        try:
+            with surroundings.standing_in(plan.surroundings, self._body, self._sequence, self._listens):
+                operator = attempt.run()
+        except BaseException as error:
+            if attempt.is_finishing or not self._is_failure(error, plan):
                 raise
-            self._done = attempt.done
-            return error
-        outcomes.note(self._site, operator, f"{self._done} of its trips ran apart." if self._done else "")
-        return None
+            self._done, self._repeats = attempt.done, attempt.said
+            raise _Failed(error) from None
+        outcomes.note(self._site, operator, f"{self._done} of its trips ran before it." if self._done else "")
+
+    def _step_over_layers(self, stack: Layers, plan: Plan) -> None:
+        """It leaves to Python the last few layers, and all after two loops that held few."""
+        for item in itertools.islice(stack, self._done, max(plan.peeled, self._done)):
+            self._body(item, None)
+            self._done += 1
+        short_loops = 0
+        while len(modules := stack.modules[self._done :]) >= layers.FEWEST and short_loops < 2:
+            rest = Layers(modules, None if stack.start is None else stack.start + self._done)
+            try:
+                count = layers.run_some(self._site, self._body, rest, self._device, plan.shared)
+            except BaseException as error:
+                if not self._is_failure(error, plan):
+                    raise
+                raise _Failed(error) from None
+            self._done, short_loops = self._done + count, short_loops + (count < layers.FEWEST)
+            outcomes.note(self._site, "scan_layers")
+
+    def _is_failure(self, error: BaseException, plan: Plan) -> bool:
+        """Whether it is this loop's to deal with. `checkpoint` ends a recomputation with an exception."""
+        if not isinstance(error, Exception):
+            return plans.is_addressed(plan, error, self._listens)
+        return not isinstance(error, (Warning, SetupError)) and type(error).__module__ != checkpoint.__name__
+
+    def _start_wrappers(self) -> None:
+        """Where no host call can take their items trip by trip, all are taken now."""
+        for wrapper in self._sequence.wrappers:
+            may_stop = self._site.going is not None and not _compat.is_exporting() and not outcomes.is_only_listing()
+            if not self._listens and may_stop:
+                raise Diverged(f"It is over a {type(wrapper.owner).__name__} and may end early.")
+            wrapper.take(min(1, wrapper.count) if self._listens else self._sequence.count)
+            if not self._listens and wrapper.count == self._sequence.count:
+                wrapper.end()
 
     @property
     def _may_start_from_zeros(self) -> bool:
@@ -142,7 +220,10 @@ class _Loop:
         while not self._is_over():
             if self._done >= trips and not (type(count) is int and count == self._done + 1):
                 return False
-            self._peel_one()
+            for wrapper in self._sequence.wrappers:
+                wrapper.take(self._done + 1)
+            with outcomes.setting(in_block=True), deadline.paused():
+                self._peel_one()
             self._done += 1
         outcomes.note(self._site, None, "It ends too soon to be rolled.")
         return True
@@ -182,27 +263,37 @@ class _Loop:
         else:
             self._body(item, None)
 
-    def in_python(self, items: Iterable[Any], after_each: Callable[[], None] = lambda: None) -> None:
+    def _in_python(self, items: Iterable[Any], after_each: Callable[[], None] = lambda: None) -> None:
         for item in items if branches.is_traced(self._going) or self._going else ():
             self._step(self._going, item)
             after_each()
             if not branches.is_traced(self._going) and not self._going:
                 break
 
-    def _fall_back(self, plan: Plan) -> None:
+    def watched(self, items: Iterable[Any], cause: str) -> None:
+        self._in_python(python_loops.watched(self._site, items, cause, lambda: [self._body]))
+
+    def _fall_back(self, plan: Plan, rest: Iterable[Any]) -> None:
         def report() -> None:
             if plan.is_quiet and not branches.is_traced(self._going):
                 outcomes.note(self._site, None, plan.cause or "")
             else:
-                outcomes.stays_python(self._site, plan.cause or "", self._ends_on_tensor and not plan.is_wrong)
+                outcomes.stays_python(self._site, plan.cause or "", self._ends_on_tensor)
 
-        rest = itertools.islice(self._sequence, self._done, None)
-        if plan.may_raise:
-            self.in_python(rest)
-            report()
-        else:
-            report()
-            self.in_python(rest, after_each=report)  # A trip may show that a tensor decides on the end.
+        with outcomes.setting(repeats=self._repeats) if self._repeats else contextlib.nullcontext():
+            if plan.may_raise:
+                self._in_python(rest)
+                report()
+            else:
+                report()
+                self._in_python(rest, after_each=report)  # A trip may show that a tensor decides on the end.
+
+
+class _Failed(Exception):
+    """An attempt has failed, and has left all as it was."""
+
+    def __init__(self, error: BaseException) -> None:
+        self.error = error
 
 
 def _right_batch_norm(device: torch.device) -> contextlib.AbstractContextManager[object]:

@@ -12,16 +12,26 @@ from hopcompat import _compat, _context
 from hopcompat._errors import AssumptionError, HopCompatError
 from hopcompat._program.validation import Mismatch
 from hopcompat._roll import outcomes
+from hopcompat._roll.items import Reads
 from hopcompat._roll.objects import Shared
+from hopcompat._roll.output import Wanted
 from hopcompat._roll.packing import Differs, Unrollable
-from hopcompat._roll.trips import HasNoTensors, SharesSlice
+from hopcompat._roll.sites import Growing
+from hopcompat._roll.surroundings import Moved, Surroundings
+from hopcompat._roll.trips import Body, HasNoTensors, Repeats, SharesSlice
 from hopcompat._roll.variables import UNBOUND
+from hopcompat._roll.wrappers import Diverged
 from hopcompat._staging.aliasing import WritesRow
+from hopcompat._staging.assignments import Appends
 from hopcompat._staging.identity import Unsettled
+from hopcompat._state.routes import routes_to
 from hopcompat._state.types import Type
+from hopcompat._trace.constants import NotConstant
+from hopcompat._trace.deadline import Passed
 
 MOST_PEELED = 4
-_NO_FIRST_TRIP_HELPS = (outcomes.NotRolled, AssumptionError, MemoryError, torch.OutOfMemoryError)
+_MOST_OBJECTS = 8
+_NO_FIRST_TRIP_HELPS = (outcomes.NotRolled, Diverged, AssumptionError, MemoryError, torch.OutOfMemoryError)
 
 
 class Plan(NamedTuple):
@@ -32,9 +42,11 @@ class Plan(NamedTuple):
     kept: tuple[tuple[str, int], ...] = ()  # the objects inside variables that stay themselves
     # If variables that start blank are tried as zeros: their types, for those of the rows
     zeros: dict[object, dict[str, Type]] | None = None
+    surroundings: Surroundings = Surroundings()
+    repeated: tuple[tuple[str, str], ...] = ()  # each list that gets a shared variable's very tensor on every trip
+    decides: bool = True  # whether a condition on constant tensors may be decided while tracing
     cause: str | None = None  # why it stays Python
     is_quiet: bool = False
-    is_wrong: bool = False  # whether it can be rolled, but then differs from Python
     may_raise: bool = False  # whether the cause may be an error that the Python loop raises too
     failures: int = 0  # how many calls have met such an error
     patience: int = 0  # how many calls stay Python before it is tried again
@@ -67,14 +79,56 @@ def for_next_call(failed: Plan) -> Plan:
     )
 
 
-def amended(plan: Plan, error: Exception, done: int, may_start_from_zeros: bool) -> Plan:
+def is_addressed(plan: Plan, signal: BaseException, is_outermost: bool) -> bool:
+    """Whether this loop is the one to answer a signal, which passes all others."""
+    if isinstance(signal, Reads):
+        return any(growing.name == signal.growing.name for growing, _ in plan.surroundings.lists)
+    if isinstance(signal, NotConstant):
+        return not outcomes.current.in_trip
+    return (isinstance(signal, Wanted) and is_outermost) or (isinstance(signal, Passed) and not _compat.is_tracing())
+
+
+def _with_surroundings(plan: Plan, error: BaseException, body: Body) -> Surroundings | None:
+    """Those that the error asks for, if they can be had."""
+    known, reached = plan.surroundings, outcomes.current.reached
+    if isinstance(error, Moved):
+        return Surroundings()
+    if isinstance(error, Reads):
+        return known.with_list(error.growing)
+    if isinstance(error, Wanted):
+        routes = () if error.sink is None else routes_to(error.sink, body, reached)
+        known = known.with_sink(routes) if routes else known
+        is_new = bool(routes) or (error.sink is None and known.actions is None)
+        return known.with_channel() if is_new and len(known.sinks) <= _MOST_OBJECTS else None
+    if not isinstance(error, Appends):
+        return None
+    for name, held in error.lists:
+        name = f"{reached.get(id(held), name)}[:]"  # No variable has such a name.
+        routes = routes_to(held, body, reached)
+        if not routes or name in outcomes.current.outer or any(name == growing.name for growing, _ in known.lists):
+            return None
+        known = known.with_list(Growing(name), routes)
+    return known
+
+
+def amended(plan: Plan, error: BaseException, body: Body, done: int, may_start_from_zeros: bool) -> Plan:
     """The plan to try once `plan` has failed with `error`, after `done` trips."""
+    if (surroundings := _with_surroundings(plan, error, body)) is not None:
+        return plan._replace(surroundings=surroundings)
+    if isinstance(error, Wanted):
+        return plan._replace(cause="It makes output with an object that is new on each trip. Make it once.")
+    if isinstance(error, Passed):
+        return plan._replace(cause="Tracing it takes too long. With `strict=True` there is no limit.")
+    if isinstance(error, NotConstant):
+        return plan._replace(decides=False)
+    if isinstance(error, Repeats):
+        return plan._replace(repeated=(*plan.repeated, error.pair))
     if isinstance(error, Shared) and error.position:
         return plan._replace(kept=(*plan.kept, (error.name, error.position)))
     if isinstance(error, Shared):
         return plan._replace(shared=plan.shared | {error.name})
     if isinstance(error, Mismatch):
-        return plan._replace(cause=str(error), is_wrong=True)
+        return plan._replace(cause=str(error))
     if isinstance(error, Unsettled) and plan.settled + error.trips <= MOST_PEELED:
         return plan._replace(peeled=max(plan.peeled, done) + error.trips, settled=plan.settled + error.trips)
     if isinstance(error, HasNoTensors):

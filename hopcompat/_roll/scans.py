@@ -24,6 +24,7 @@ def scan(
     carry: Values,
     rows: Values,
     references: Callable[[Values], References] | None = None,
+    reads_lists: bool = False,
 ) -> tuple[Values, Values]:
     """`body` is the user's code, which tells one loop from another."""
     start, xs = flat(carry), flat(rows)
@@ -43,11 +44,13 @@ def scan(
             carry_names=_names(carry),
             xs_names=_names(rows),
             fills_lists=True,
+            reads_lists=reads_lists,
             items_of=lambda outputs: named_items(_split(outputs.tensors, outputs.form)),
             references=None if references is None else references(carry),
         )
 
-    final, outputs = lower(Request(body, (step, (*start.tensors, *xs.tensors), carry_layout, row_layout), build))
+    given = step, (*start.tensors, *xs.tensors), carry_layout, row_layout, reads_lists
+    final, outputs = lower(Request(body, given, build))
     return _split(final, carry_layout), _split(outputs.tensors, outputs.form)
 
 

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
-import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,9 +12,7 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from hopcompat import _compat
-from hopcompat._operators.routing import differs_by_lane
-from hopcompat._roll.items import Items, plain
+from hopcompat._roll.items import Items
 from hopcompat._roll.packing import BARE_NUMBER, BARE_TENSOR, Packed, gathered, unpack
 from hopcompat._trace.numbers import Number
 
@@ -24,7 +21,10 @@ Count = Any
 
 
 class Counted:
+    """Items of one type, whose number and positions are known before the loop runs."""
+
     count: Count  # None if it has no end
+    are_items = False  # whether some are tensors of their own in Python, so that an unused one gets no gradient
     ends_on_tensor = False
 
     def at(self, position: Count) -> Any:
@@ -38,11 +38,32 @@ class Counted:
         """The sequence of `item[i][j]`, for the path `(i, j)`."""
         return None if path else self
 
+    def first(self, count: Count) -> Counted:
+        raise NotImplementedError
+
     def reversed(self) -> Counted:
         raise NotImplementedError
 
+    def tensors(self) -> list[Tensor]:
+        """Some that tell on which device the items are."""
+        return []
+
+    @property
+    def sources(self) -> list[object]:
+        """The tensors and lists that hold the items."""
+        return []
+
+    @property
+    def wrappers(self) -> list[Any]:
+        """The objects of the user's through which the items come."""
+        return []
+
+    def rest(self, position: int) -> Iterator[Any]:
+        """The items from this position on, for a Python loop."""
+        return map(self.at, itertools.count(position) if self.count is None else range(position, self.count))
+
     def __iter__(self) -> Iterator[Any]:
-        return map(self.at, itertools.count() if self.count is None else range(self.count))
+        return self.rest(0)
 
     def __reversed__(self) -> Iterator[Any]:
         return iter(self.reversed())
@@ -74,6 +95,9 @@ class Range(Counted):
             )
         return Packed([torch.arange(numbers.count, device=device) * numbers.step + numbers.start], BARE_NUMBER)
 
+    def first(self, count: Count) -> Range:
+        return Range(self.start, self.step, count, self.ends_on_tensor)
+
     def reversed(self) -> Range:
         return Range(self.at(self.count - 1), -self.step, self.count, self.ends_on_tensor)
 
@@ -84,6 +108,7 @@ class Rows(Counted):
 
     packed: Packed
     positions: Range
+    are_items: bool = False  # whether the rows stand for the items of a list
 
     @property
     def count(self) -> Count:  # type: ignore[override]
@@ -97,12 +122,22 @@ class Rows(Counted):
         return self.packed.map(functools.partial(_taken, self.positions.of(positions)))
 
     def reversed(self) -> Rows:
-        return Rows(self.packed, self.positions.reversed())
+        return Rows(self.packed, self.positions.reversed(), self.are_items)
 
-    def __iter__(self) -> Iterator[Any]:
+    def first(self, count: Count) -> Rows:
+        return Rows(self.packed, self.positions.first(count), self.are_items)
+
+    def tensors(self) -> list[Tensor]:
+        return list(self.packed.tensors)
+
+    @property
+    def sources(self) -> list[object]:
+        return list(self.packed.tensors)
+
+    def rest(self, position: int) -> Iterator[Any]:
         """Backward through `unbind` is linear in the length."""
         rows = list(zip(*[tensor.unbind() for tensor in self.packed.tensors]))
-        return (unpack(Packed(rows[row], self.packed.form), "an item") for row in self.positions)
+        return (unpack(Packed(rows[row], self.packed.form), "an item") for row in self.positions.rest(position))
 
 
 def _taken(positions: Range | Tensor, tensor: Tensor) -> Tensor:
@@ -129,6 +164,7 @@ class Zip(Counted):
     def __post_init__(self) -> None:
         counts = [part.count for part in self.parts if part.count is not None]
         self.count = functools.reduce(smaller, counts) if counts else None
+        self.are_items = any(part.are_items for part in self.parts)
         self.ends_on_tensor = any(part.ends_on_tensor for part in self.parts)
 
     def at(self, position: Count) -> tuple[Any, ...]:
@@ -141,25 +177,31 @@ class Zip(Counted):
         return self.parts[path[0]].part(path[1:]) if path and path[0] < len(self.parts) else None
 
     def reversed(self) -> Zip:
-        return Zip([_first(part, self.count).reversed() for part in self.parts])
+        return Zip([part.first(self.count).reversed() for part in self.parts])
 
-    def __iter__(self) -> Iterator[Any]:
-        return zip(*self.parts)
+    def first(self, count: Count) -> Zip:
+        return Zip([part.first(count) for part in self.parts])
+
+    def tensors(self) -> list[Tensor]:
+        return [tensor for part in self.parts for tensor in part.tensors()]
+
+    @property
+    def sources(self) -> list[object]:
+        return [source for part in self.parts for source in part.sources]
+
+    @property
+    def wrappers(self) -> list[Any]:
+        return [wrapper for part in self.parts for wrapper in part.wrappers]
+
+    def rest(self, position: int) -> Iterator[Any]:
+        return zip(*[part.rest(position) for part in self.parts])
 
 
-def _first(sequence: Counted, count: Count) -> Counted:
-    if isinstance(sequence, Range):
-        return Range(sequence.start, sequence.step, count, sequence.ends_on_tensor)
-    if isinstance(sequence, Rows):
-        return Rows(sequence.packed, Range(sequence.positions.start, sequence.positions.step, count))
-    assert isinstance(sequence, Zip)
-    return Zip([_first(part, count) for part in sequence.parts])
-
-
-def tensors_of(sequence: Counted) -> list[Tensor]:
-    if isinstance(sequence, Zip):
-        return [tensor for part in sequence.parts for tensor in tensors_of(part)]
-    return list(sequence.packed.tensors) if isinstance(sequence, Rows) else []
+def least_index(sequence: Counted | None, position: int) -> int | None:
+    """The value at this position of the number that an item is or begins with, if that rises from trip to trip."""
+    sequence = sequence and (sequence.part([0]) or sequence.part([]))
+    rises = isinstance(sequence, Range) and type(sequence.start) is type(sequence.step) is int and sequence.step > 0
+    return sequence.at(position) if sequence and rises else None
 
 
 def smaller(a: Count, b: Count) -> Count:
@@ -180,111 +222,5 @@ def rows_of(value: object, dim: int = 0) -> Rows | None:
         rows = value.movedim(dim, 0) if dim else value
         return None if value.is_nested else Rows(Packed([rows], BARE_TENSOR), Range(0, 1, rows.shape[0]))
     if isinstance(value, Items) and value.has_segments and (segment := value.whole()) is not None:
-        return Rows(segment.rows, Range(0, 1, segment.length))
+        return Rows(segment.rows, Range(0, 1, segment.length), are_items=True)
     return None
-
-
-def counted(value: object) -> Counted | None:
-    if isinstance(value, range):
-        return Range(value.start, value.step, len(value))
-    return value if isinstance(value, Counted) else rows_of(value)
-
-
-def source(function: Any) -> Callable[..., Any] | None:
-    """What stands for `function` where only a loop sees its result, if anything does."""
-    if isinstance(tensor := getattr(function, "__self__", None), Tensor):
-        substitute = _SOURCES.get(id(getattr(torch, function.__name__, None)))
-        return substitute and functools.partial(substitute, tensor)
-    return _SOURCES.get(id(function))
-
-
-def _range(*bounds: Any) -> Counted | range:
-    if all(type(bound) is int for bound in bounds) or not 1 <= len(bounds) <= 3:
-        return range(*bounds)
-    ends_on_tensor = any(isinstance(bound, Tensor) for bound in bounds)
-    numbers = [_bound(bound) for bound in bounds]
-    start, stop, step = (0, *numbers, 1) if len(numbers) == 1 else (*numbers, 1)[:3]
-    if type(step) is int and step == 0:
-        return range(0, 0, 0)
-    count = stop - start if type(step) is int and step == 1 else -((start - stop) // step)
-    return Range(start, step, at_least_zero(count), ends_on_tensor)
-
-
-def _bound(value: Any) -> Count:
-    is_open = isinstance(value, Tensor) and (_compat.is_tracing() or differs_by_lane(value))
-    if is_open and value.numel() == 1 and not value.is_floating_point():
-        return Number(value.reshape(()).long(), "the loop's count")
-    is_traced = isinstance(value, torch.SymInt) or (type(value) is Number and value.kind is int)
-    return value if is_traced else operator.index(value)
-
-
-def _count(start: Any = 0, step: Any = 1) -> Counted | Iterator[Any]:
-    return Range(start, step, None) if type(start) is type(step) is int else itertools.count(start, step)
-
-
-def _unbind(input: Tensor, dim: int = 0) -> Counted | tuple[Tensor, ...]:
-    return rows_of(input, dim) or torch.unbind(input, dim)
-
-
-def _split(tensor: Tensor, *arguments: Any, **options: Any) -> Counted | tuple[Tensor, ...]:
-    """The function and the method have different names for the size."""
-    size, dim = (*arguments, *(options[key] for key in sorted(options, reverse=True)), 0)[:2]
-    return _pieces(tensor, size, dim) or tensor.split(size, dim)
-
-
-def _chunk(input: Tensor, chunks: Count, dim: int = 0) -> Counted | tuple[Tensor, ...]:
-    length = input.shape[dim]
-    is_even = statically_known_true(length == chunks) or (type(chunks) is int and chunks > 0 and length % chunks == 0)
-    return (_pieces(input, length // chunks, dim) if is_even else None) or input.chunk(chunks, dim)
-
-
-def _pieces(tensor: Tensor, size: Any, dim: int) -> Rows | None:
-    """None unless all have this size."""
-    length = tensor.shape[dim]
-    if (
-        type(size) not in (int, torch.SymInt)
-        or not statically_known_true(size > 0)
-        or not statically_known_true(length % size == 0)
-    ):
-        return None
-    dim %= tensor.dim()
-    if statically_known_true(length == 0):  # It has one piece.
-        return None
-    return rows_of(tensor.unsqueeze(dim + 1) if size == 1 else tensor.unflatten(dim, (length // size, size)), dim)
-
-
-def _enumerate(iterable: Any, start: Any = 0) -> Counted | Iterator[Any]:
-    inner = counted(iterable)
-    return enumerate(plain(iterable), start) if inner is None else Zip([Range(_bound(start), 1, None), inner])
-
-
-def _zip(*iterables: Any, strict: bool = False) -> Counted | Iterator[Any]:
-    parts = [part for part in map(counted, iterables) if part is not None]
-    if not parts or len(parts) < len(iterables) or (strict and any(part.count != parts[0].count for part in parts)):
-        return zip(*map(plain, iterables), strict=strict)
-    return Zip(parts)
-
-
-def _reversed(sequence: Any) -> Counted | Iterator[Any]:
-    if isinstance(sequence, Tensor):
-        return reversed(sequence)  # torch flips it, which copies.
-    inner = counted(sequence)
-    return reversed(plain(sequence)) if inner is None else inner.reversed()
-
-
-def _copied(kind: type, *arguments: Any) -> Any:
-    return (counted(arguments[0]) if len(arguments) == 1 else None) or kind(*map(plain, arguments))
-
-
-_SOURCES: dict[int, Callable[..., Any]] = {
-    id(range): _range,
-    id(itertools.count): _count,
-    id(torch.unbind): _unbind,
-    id(torch.split): _split,
-    id(torch.chunk): _chunk,
-    id(enumerate): _enumerate,
-    id(zip): _zip,
-    id(reversed): _reversed,
-    id(list): functools.partial(_copied, list),
-    id(tuple): functools.partial(_copied, tuple),
-}

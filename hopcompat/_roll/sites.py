@@ -11,10 +11,13 @@ from torch import Tensor
 RUNTIME = "__roll__"
 # Variables whose names start like this hold a bool, or a 0-d tensor while they depend on one.
 FLAG = "__flag"
+# From this many trips on a loop is long: a list is rolled over, and staying Python is worth a warning.
+LONG = 10
+MANY_LAYERS = 32  # the same for a loop over unlike layers
 
 
 class Growing(NamedTuple):
-    """A local list that a block adds to."""
+    """A list that a block adds to."""
 
     name: str
     at_front: bool = False
@@ -50,6 +53,7 @@ class Site:
     subscripts: tuple[Subscript, ...] = ()
     raises: tuple[str | None, ...] = (None, None)  # for each side of an `if`, the `raise` that it ends with
     obstacle: str = ""  # why a loop was not converted
+    is_quiet: bool = False  # whether that is worth a warning only if the loop turns out to be long
 
 
 @dataclass(eq=False)
@@ -78,6 +82,7 @@ class Policy:
 
     strict: bool = False
     warned: set[str] = field(default_factory=set)
+    harmless: set[Site] = field(default_factory=set)  # long Python loops that were seen to change no tensor
 
 
 # Converted code names a site by its position here.

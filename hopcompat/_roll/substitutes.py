@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import builtins
 import functools
 import math
 from collections.abc import Callable
+from types import BuiltinFunctionType
 from typing import Any, NoReturn
 
 import torch
@@ -13,6 +15,8 @@ from torch import Tensor
 from hopcompat import _compat
 from hopcompat._assertions import ensure
 from hopcompat._ir.records import counter_device
+from hopcompat._operators.routing import differs_by_lane
+from hopcompat._roll import items, outcomes, texts
 from hopcompat._roll.packing import Unrollable
 from hopcompat._state.numbers import DTYPES, as_tensor, home, kind_of, moved
 from hopcompat._trace.numbers import Number
@@ -20,8 +24,17 @@ from hopcompat._trace.numbers import Number
 _MATH = ("exp", "expm1", "log", "log1p", "log2", "log10", "sqrt", "sin", "cos", "tan", "tanh", "erf")
 
 
+JOINING: dict[int, Callable[..., Tensor | None]] = {
+    id(torch.stack): items.stacked,
+    id(sum): items.summed,
+    **{id(function): items.concatenated for function in (torch.cat, torch.concat, torch.concatenate)},
+}
+
+
 def length(value: Any) -> Any:
     """`len` would make an int of a dynamic size."""
+    if isinstance(value, items.Items):
+        return value.length()
     return value.shape[0] if isinstance(value, Tensor) and value.dim() else len(value)
 
 
@@ -77,16 +90,83 @@ def _type(*arguments: Any) -> Any:
     return value.kind if type(value) is Number else Tensor if type(value) is _compat.FunctionalTensor else type(value)
 
 
+def _is_instance(value: Any, kinds: Any) -> bool:
+    kind = value.kind if type(value) is texts.Deferred else list if isinstance(value, items.Items) else None
+    return isinstance(value, kinds) if kind is None else issubclass(kind, kinds)
+
+
+def _round(number: Any, ndigits: int | None = None) -> Any:
+    """No operator rounds to digits as Python does."""
+    return round(number) if ndigits is None else texts.deferred(round, number, ndigits)
+
+
+def _equal(input: Tensor, other: Tensor) -> Number | bool:
+    return input.shape == other.shape and Number((input == other).all(), "the result of `torch.equal`")
+
+
+def _allclose(*arguments: Any, **options: Any) -> Number:
+    return Number(torch.isclose(*arguments, **options).all(), "the result of `torch.allclose`")
+
+
+def _lane_item(tensor: Tensor) -> object:
+    """A number that differs by lane stays a tensor."""
+    return tensor.detach().reshape(()) if tensor.numel() == 1 and differs_by_lane(tensor) else tensor.item()
+
+
+def join(function: Callable[..., Any], values: Any, /, *arguments: Any, **options: Any) -> Any:
+    """`function(values, ...)`, for one that is `JOINING`."""
+    if not isinstance(values, items.Items):
+        return function(values, *arguments, **options)
+    if not values.has_segments:
+        return function(values.plain() if values.is_outer else values.parts, *arguments, **options)
+    result = JOINING[id(function)](values, *arguments, **options) if options.keys() <= {"dim"} else None
+    return function(values.plain(), *arguments, **options) if result is None else result
+
+
+def of(function: Any) -> Callable[..., Any] | None:
+    """What to call in the place of a function that is written in C, or of a class."""
+    if function is len:
+        return length
+    if not _compat.is_tracing() and not _compat.in_func_transform():
+        return None
+    if type(function) is functools.partial and id(function) in (id(builtins.min), id(builtins.max)):
+        function = function.keywords["real_callable"]  # Export puts functions of its own in their place.
+    owner: Any = function.__self__ if type(function) is BuiltinFunctionType else None
+    name = function.__name__ if isinstance(owner, Tensor) else None
+    if not _compat.is_tracing():
+        return functools.partial(_lane_item, owner) if name == "item" else None
+    in_trip = outcomes.current.in_trip
+    if in_trip or _compat.is_exporting():
+        if id(function) in JOINING:
+            return functools.partial(join, function)
+        if name in ("equal", "allclose") or id(function) in _COMPARING:
+            compare = _COMPARING[id(getattr(torch, function.__name__))]
+            return compare if name is None else functools.partial(compare, owner)
+    if texts.is_deferring() and (name == "tolist" or (type(owner) is str and function.__name__ in ("format", "join"))):
+        return functools.partial(_with_text, getattr(Tensor if name else str, function.__name__), owner)
+    if in_trip and name in ("item", "select"):
+        return functools.partial(item if name == "item" else select, owner)
+    return _IN_A_TRIP.get(id(function)) if in_trip else None
+
+
+def _with_text(function: Callable[..., object], owner: object, /, *arguments: Any, **options: object) -> object:
+    arguments = (list(arguments[0]),) if function is str.join and len(arguments) == 1 else arguments
+    return texts.deferred(function, owner, *arguments, **options)
+
+
 def _refuse(message: str, *arguments: object, **options: object) -> NoReturn:
     raise Unrollable(message)
 
 
-IN_A_TRIP: dict[int, Callable[..., Any]] = {
+_COMPARING: dict[int, Callable[..., Any]] = {id(torch.equal): _equal, id(torch.allclose): _allclose}
+_IN_A_TRIP: dict[int, Callable[..., Any]] = {
     **{id(kind): functools.partial(_converted, kind) for kind in DTYPES},
     **{id(getattr(math, name)): functools.partial(_math, name) for name in _MATH},
     **{id(function): functools.partial(_extreme, function) for function in (min, max)},
     id(torch.select): select,
     id(type): _type,
-    id(print): functools.partial(_refuse, "It calls `print`, which a graph cannot. Print after the loop."),
+    id(isinstance): _is_instance,
+    **{id(function): functools.partial(texts.deferred, function) for function in (str, repr, format)},
+    id(round): _round,
     id(next): functools.partial(_refuse, "It calls `next`. Stack the items into a tensor before the loop."),
 }

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from hopcompat import _compat
 from hopcompat._call import References, Use
-from hopcompat._roll import aliases, objects, outcomes, zeros
+from hopcompat._roll import aliases, objects, outcomes, surroundings, wrappers, zeros
 from hopcompat._roll.branches import choose
 from hopcompat._roll.eager import eager_trip
 from hopcompat._roll.items import Segment, as_segment, joined
@@ -36,6 +36,14 @@ class HasNoTensors(Unrollable):
     """The loop computes only with Python's own values."""
 
 
+class Repeats(Unrollable):
+    """Each trip adds the same tensor to a list."""
+
+    def __init__(self, name: str, holder: str) -> None:
+        super().__init__(f"It adds `{holder}` to `{name}`, and writes it in place. Add a `.clone()`.")
+        self.pair = name, holder
+
+
 @dataclass
 class Trip:
     site: Site
@@ -52,11 +60,19 @@ class Trip:
     may_be_skipped: bool = False  # because the loop has ended
     private: tuple[str, ...] = ()  # the variables that start as zeros of ours
     blanks: dict[str, object] = field(default_factory=dict)  # the true first values of variables that start as zeros
+    least_index: int | None = None  # once trips have been peeled
+    count: Tensor | None = None  # of the host calls, if this is the outermost loop and makes any
+    advances: bool = False  # whether each trip takes an item from wrappers
+    repeated: tuple[tuple[str, str], ...] = ()  # each list that gets a shared variable's very tensor on every trip
 
     def __call__(self, carry: State, rows: Values) -> tuple[State, Values]:
         """For each list, the outputs are its new `rows`, their `mask`, and a `holder`: a variable with the last."""
         if _compat.runs_for_real():  # for validation
-            return eager_trip(self.site, self.body, self.device, self.lists, self.bases, carry, rows["item"])
+            begin = wrappers.begin_trip if self.advances else lambda: None
+            loop = self.site, self.body, self.device, self.lists, self.bases
+            new, real = eager_trip(*loop, carry, rows["item"], begin)
+            return new, {key: value for key, value in real.items() if key[0] not in dict(self.repeated)}
+        outcomes.current.reached = aliases.active_session().scope.names
         if self.blanks:
             self._check_blanks(carry, rows)
         variables = Variables(self.site, self.body, self.device)
@@ -68,8 +84,9 @@ class Trip:
             after = variables.state(self.site.carried)
             new = {name: self._next(variables, name, carry[name], after) for name in carry}
             written = [name for name in carry if versions[name] != [*map(_compat.version, carry[name].tensors)]]
-            self._check_identities(before, after, written)
+            self._check_identities(before, after)
             added = {growing.name: parts for growing in self.lists if (parts := variables[growing.name].parts)}
+            added = {name: parts for name, parts in added.items() if not self._repeats(name, parts, before)}
             segments = {name: [as_segment(part, name, self.device) for part in parts] for name, parts in added.items()}
             items: Values = {(name, i): segment.padded for name in segments for i, segment in enumerate(segments[name])}
             for name, parts in added.items():
@@ -84,8 +101,20 @@ class Trip:
         if aliases.reaches([base for base, subscript in self.bases.values() if subscript.collector is not None]):
             raise SharesSlice("It reaches a tensor that it assigns by rows.")
         self._require_tensors(carry, rows["item"])
+        if self.notes is None:
+            surroundings.check_trip(outcomes.current.reached)
         outputs = [_outputs(name, joined(segments[name], name), added[name][-1], after) for name in segments]
         return new, {key: packed for values in outputs for key, packed in values.items()}
+
+    def _repeats(self, name: str, parts: list[object], variables: Mapping[str, object]) -> bool:
+        """Whether a list gets a tensor that the trips write in place, so that all its new items are that tensor."""
+        holder = next((other for other in self.shared if variables.get(other) is parts[0]), None)
+        is_repeated = holder is not None and len(parts) == 1 and isinstance(parts[0], Tensor)
+        if is_repeated and holder is not None and (name, holder) not in self.repeated:
+            raise Repeats(name, holder)
+        if not is_repeated and name in dict(self.repeated):
+            raise Unrollable(f"It adds to `{name}` in another way on each call.")
+        return is_repeated
 
     def results(self, carry: State, rows: Values, start: Mapping[str, object]) -> Values:
         """All that a trip gives, of whatever types, if some variables `start` with other values."""
@@ -151,7 +180,12 @@ class Trip:
     def _run(self, variables: Variables, rows: Values) -> None:
         def run() -> None:
             slices = {number: (base, subscript, rows.get(number)) for number, (base, subscript) in self.bases.items()}
-            self.body(unpack(rows["item"], "the loop's index"), slices)
+            if self.advances:
+                wrappers.begin_trip()
+            item = unpack(rows["item"], "the loop's index")
+            if self.least_index is not None:
+                (item[0] if type(item) is tuple else item).least = self.least_index
+            self.body(item, slices)
 
         flags = [variables[self.site.going]] if self.may_be_skipped and self.site.going else []
         flags += [rows["is_real"].tensors[0]] if "is_real" in rows else []
@@ -171,15 +205,18 @@ class Trip:
             )
         return new
 
-    def _check_identities(self, before: Mapping[str, Any], after: Mapping[str, Any], written: list[str]) -> None:
+    def _check_identities(self, before: Mapping[str, Any], after: Mapping[str, Any]) -> None:
         for name, value in after.items():
             is_same = value is before.get(name, UNBOUND)
             if name in self.shared and not is_same:
                 raise Differs(f"It gives `{name}` another object, which only tensors, numbers and containers may get.")
-            if name not in self.shared and is_same and name in written and isinstance(value, Tensor):
+            if name not in self.shared and is_same and isinstance(value, Tensor) and not self._is_ours(name):
                 raise objects.Shared(name)
             if name not in before:
                 raise Differs(f"`{name}` gets a value on some trips only. Give it one before the loop.")
+
+    def _is_ours(self, name: str) -> bool:
+        return name.startswith(FLAG) or name in self.private
 
     def _require_tensors(self, carry: State, item: Packed) -> None:
         """Rolled, a loop without any would only hide its numbers from the code that follows."""

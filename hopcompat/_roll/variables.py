@@ -10,8 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from hopcompat._roll import outcomes
 from hopcompat._roll.items import Items, Recording, Segment, plain
-from hopcompat._roll.packing import BARE_TENSOR, Packed, Unrollable, pack, unpack
+from hopcompat._roll.packing import BARE_TENSOR, Packed, pack, unpack
 from hopcompat._roll.sites import FLAG, Growing, Site
 
 UNBOUND: Any = enum.Enum("Variable", "UNBOUND").UNBOUND  # type: ignore[attr-defined]
@@ -34,15 +35,22 @@ class Variables:
     def __init__(self, site: Site, function: Callable[..., object], device: torch.device) -> None:
         self._site, self._device = site, device
         self._cells = dict(zip(function.__code__.co_freevars, function.__closure__ or ()))
+        self._outer = outcomes.current.outer
+        self._growing = (*site.lists, *[growing for growing, _ in self._outer.values()]) if self._outer else site.lists
 
     def __getitem__(self, name: str) -> Any:
+        if name in self._outer:
+            return self._outer[name][1][0].get()
         try:
             return self._cells[name].cell_contents
         except ValueError:
             return UNBOUND
 
     def __setitem__(self, name: str, value: object) -> None:
-        if value is UNBOUND:
+        if name in self._outer:
+            for slot in self._outer[name][1]:
+                slot.set(None if value is UNBOUND else value)  # A dict keeps the order of its keys.
+        elif value is UNBOUND:
             del self._cells[name].cell_contents
         else:
             self._cells[name].cell_contents = value
@@ -54,18 +62,23 @@ class Variables:
     @property
     def lists(self) -> list[Growing]:
         """Those that are stand-ins. The capture finds an addition to any other."""
-        return [growing for growing in self._site.lists if isinstance(self[growing.name], Items)]
+        return [g for g in self._growing if isinstance(items := self[g.name], Items) and self._is_own(g, items)]
+
+    def _is_own(self, growing: Growing, items: Items) -> bool:
+        """A variable may be one of the places of an outer list."""
+        return growing.name in self._outer or not any(items is self[name] for name in self._outer)
+
+    def release(self) -> None:
+        """A list that other code has been given is no longer the block's alone, and so gets its variable back."""
+        for growing in self._site.lists:
+            if type(items := self[growing.name]) is Items and items.is_shared:
+                self[growing.name] = items.plain()
 
     def state(self, names: Iterable[str]) -> dict[str, Any]:
         """The values of those that have one. A list's value is what the block reads of it."""
         state = {name: plain(self[name]) for name in names if self[name] is not UNBOUND}
         for growing in self.lists:
             items = self[growing.name]
-            if items.is_shared:
-                raise Unrollable(
-                    f"The list `{growing.name}` is read as a whole, or handed to other code, before the loop has "
-                    "filled it. Fill a list of its own, and join the two after the loop."
-                )
             if growing.lookback or growing.is_counted:
                 newest = items.newest(growing.lookback, growing.at_front)
                 state[growing.name] = newest, items.length() if growing.is_counted else None
@@ -89,7 +102,7 @@ class Variables:
 
     @contextlib.contextmanager
     def restoring(self) -> Iterator[None]:
-        before = {name: self[name] for name in (*self._site.assigned, *(growing.name for growing in self._site.lists))}
+        before = {name: self[name] for name in (*self._site.assigned, *(growing.name for growing in self._growing))}
         try:
             yield
         finally:

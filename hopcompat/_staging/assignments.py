@@ -15,7 +15,7 @@ from torch import Tensor
 from hopcompat import _compat, _trees
 from hopcompat._call import Call, Function, Tree, Use
 from hopcompat._context import switches
-from hopcompat._errors import HopCompatError, Peel, StateError, TraceError, fail
+from hopcompat._errors import HopCompatError, Peel, StateError, TraceError, fail, located
 from hopcompat._ir.records import counter_device
 from hopcompat._staging import scratch
 from hopcompat._state.paths import MISSING, Slot
@@ -39,6 +39,12 @@ class Changed(BaseException):
 
     def __init__(self, changes: list[Change]) -> None:
         self.changes = changes
+
+
+class Appends(StateError):
+    """A body adds to lists outside it."""
+
+    lists: Sequence[tuple[str, list[object]]] = ()
 
 
 class Places:
@@ -260,7 +266,14 @@ class Places:
             peel = None
         with _compat.disable_torch_function():
             message = "\n".join(map(side_effects.problem, changes))
-        fail(StateError, message, peel=peel)
+        grown = [change for change in changes if side_effects.is_append(change)]
+        error = located(Appends if grown else StateError, message, peel=peel)
+        if isinstance(error, Appends):
+            error.lists = [(change.name, change.slot.holder) for change in grown if change.slot is not None]
+        try:
+            raise error
+        finally:
+            del error  # Its frames hold this one.
 
 
 def _holds(items: Sequence[object], item: object) -> bool:

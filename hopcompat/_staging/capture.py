@@ -25,7 +25,7 @@ from hopcompat._ir.records import Spec, is_inexact
 from hopcompat._results import conform, split
 from hopcompat._staging import aliasing, join_aliases, result_layouts
 from hopcompat._staging.starts import check_indexed_starts
-from hopcompat._trace import xla
+from hopcompat._trace import constants, xla
 from hopcompat._trace.calls import Calls
 from hopcompat._trace.data_branches import BranchPath
 from hopcompat._trace.dispatch import Operators
@@ -38,6 +38,7 @@ from hopcompat._trace.redirects import redirected
 from hopcompat._trace.rules import collectives
 from hopcompat._trace.rules.escapes import refuse_unused_token
 from hopcompat._trace.rules.indexing import Indexing
+from hopcompat._trace.rules.masks import Masks
 from hopcompat._trace.session import Scope, Session, current_session
 from hopcompat._trace.variables import Output, Role, Trace, Variable
 
@@ -249,6 +250,7 @@ def _interceptors(session: Session) -> list[Any]:
         Indexing(),
         Calls(session),
         Numbers(),
+        Masks(session),
         OuterGraphs(session),
     ]
 
@@ -306,6 +308,8 @@ class _FunctionTrace:
                         f"State must settle on one shape. {GROWS}",
                         peel=Peel.RUN,
                     )
+        if not session.assumed.isdisjoint(written):
+            raise constants.NotConstant
         self._values.update(enumerate(results))
         final = {variable: carried.get(variable, held.tensor) for variable, held in session.stand_ins.items()}
         session.generator.refuse_escape(self._values.values())
@@ -332,6 +336,7 @@ class _FunctionTrace:
             inner=session.inner,
             orders=result_layouts.noted(session, self._values),
         )
+        session.selections.clear()
 
     def _note_memory(self, carried: dict[Variable, Tensor], results: list[Tensor], written: Iterable[Variable]) -> None:
         history, given = self.session.history, {v: held.tensor for v, held in self.session.stand_ins.items()}
@@ -382,7 +387,7 @@ class _FunctionTrace:
     @contextlib.contextmanager
     def _in_backward(self) -> Iterator[None]:
         session = self.session
-        session.path = BranchPath(id(sys._getframe(2)), can_be_root=False)
+        session.path, session.is_in_backward = BranchPath(id(sys._getframe(2)), can_be_root=False), True
         with session.active(), redirected(), _compat.disable_autocast():
             yield
         self.trace.inputs.update({variable: held.node for variable, held in session.stand_ins.items()})

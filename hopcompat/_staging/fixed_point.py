@@ -36,7 +36,7 @@ from hopcompat._state import footprint
 from hopcompat._state.paths import Slot
 from hopcompat._state.snapshot import Change, Snapshot
 from hopcompat._state.types import Example
-from hopcompat._trace import data_branches
+from hopcompat._trace import data_branches, deadline
 from hopcompat._trace.data_branches import Join, NeedsRoot, Outlines, Restart
 from hopcompat._trace.findings import Findings
 from hopcompat._trace.session import Scope, current_session
@@ -71,7 +71,8 @@ def settle(call: Call, setting: Setting) -> Settled:
     """The calls inside a body share the outlined regions of the outermost one."""
     if data_branches.current() is not None:
         return _iterate(call, setting, None)
-    with tracer.lock, data_branches.watching(outlines := Outlines(setting.join, id(sys._getframe()))):
+    outlines = Outlines(setting.join, id(sys._getframe()))
+    with tracer.lock, deadline.spending(), data_branches.watching(outlines):
         return footprint.with_hooks(lambda: _iterate(call, setting, outlines))
 
 

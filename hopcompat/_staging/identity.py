@@ -203,14 +203,18 @@ class Identities:
         fresh: dict[int, int] = {}
 
         def possible(value: object) -> frozenset[Origin]:
-            key = storages.get(id(value), id(value))
-            if (owner := owners.get(key)) is not None and owner in carries:
-                return frozenset([Origin("start", carries.index(owner))])
-            if owner is not None and isinstance(owner.source, Tensor):
-                return frozenset([self._from_outside(owner.source)])
-            return frozenset([Origin("fresh", fresh.setdefault(key, len(fresh)))]).union(
-                *map(possible, links.get(key, ()))
-            )
+            """It does not call itself, since that cycle would keep the call's tensors alive."""
+            found, pending = set(), [value]
+            for other in pending:
+                key = storages.get(id(other), id(other))
+                if (owner := owners.get(key)) is not None and owner in carries:
+                    found.add(Origin("start", carries.index(owner)))
+                elif owner is not None and isinstance(owner.source, Tensor):
+                    found.add(self._from_outside(owner.source))
+                elif (origin := Origin("fresh", fresh.setdefault(key, len(fresh)))) not in found:
+                    found.add(origin)
+                    pending += links.get(key, ())
+            return frozenset(found)
 
         values = [frame.taken.get(id(output), output) for output in outputs]
 

@@ -111,7 +111,8 @@ def _note_load(uses: Uses, name: str, rest: Sequence[dis.Instruction]) -> None:
 
 def _arguments(rest: Sequence[dis.Instruction], uses: Uses) -> Sequence[dis.Instruction]:
     """What follows the load of a function. Converted code passes each function through `reach` first."""
-    return rest[1:] if "reach" in uses.names and rest and rest[0].opname in _CALLS and rest[0].arg == 1 else rest
+    is_converted = not uses.names.isdisjoint(("reach", "statement"))
+    return rest[1:] if is_converted and rest and rest[0].opname in _CALLS and rest[0].arg == 1 else rest
 
 
 def _names_its_attribute(arguments: Sequence[dis.Instruction]) -> bool:

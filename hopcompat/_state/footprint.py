@@ -15,7 +15,7 @@ import types
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from types import CodeType, FrameType
-from typing import Any, ParamSpec, TypeVar
+from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 import torch
 
@@ -38,6 +38,15 @@ _MUTED = ("importlib.", "_frozen_importlib", "logging.", "warnings.", "_py_warni
 _SETS_ANY_NAME = frozenset({"setattr", "delattr", "__setattr__", "__dict__", "vars", "globals", "exec"})
 
 
+class Decision(NamedTuple):
+    """A condition on constant tensors, which was decided while tracing."""
+
+    truth: Callable[..., bool]  # of the tensors
+    tensors: list[torch.Tensor]
+    answer: bool
+    key: str  # equal for two that compute the same
+
+
 @dataclass(eq=False)
 class Footprint:
     on_code: Callable[[CodeType, Namespace], None] | None = None  # is told of a body's code before that first runs
@@ -49,6 +58,7 @@ class Footprint:
     receivers: set[int] = field(default_factory=set)  # the ids of the objects whose built-in methods were called
     touched: set[int] = field(default_factory=set)  # the ids of the tensors that got a stand-in, at any depth
     fetched: set[int] = field(default_factory=set)  # and of those whose values were read
+    decisions: list[Decision] = field(default_factory=list)
     sets_any_name: bool = False
     sees_symbol: bool = False  # whether the code did with a symbolic size what gives another result for an int
     is_blind: bool = False  # whether calls were missed, so that nothing is known

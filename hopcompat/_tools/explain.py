@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -10,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch.fx import Graph
 
+from hopcompat import _context
 from hopcompat._call import Call
 from hopcompat._errors import HopCompatError, describe
 from hopcompat._operators.values import check_callable
@@ -18,6 +20,7 @@ from hopcompat._tools import table
 
 if TYPE_CHECKING:
     from hopcompat._program.stage import Lowering
+    from hopcompat._state.snapshot import Snapshot
 
 
 @dataclass(frozen=True)
@@ -94,42 +97,86 @@ class Explanation:
 
 
 def explain(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Explanation:
-    """Trace `fn(*args, **kwargs)` and describe its loops and branches. Nothing runs for real and nothing changes.
+    """Trace `fn(*args, **kwargs)` and describe its loops and branches. No tensor or object changes.
 
     A body that cannot be lowered raises the `HopCompatError` that says why, also where `torch.compile` would hide it.
+    If a rolled function needs values to get further, it runs for real, and what it changes is put back.
     """
-    from hopcompat._ir import tracer
-    from hopcompat._staging.capture import Capture
     from hopcompat._state.snapshot import Snapshot
-    from hopcompat._trace.session import Scope
 
     check_callable(fn, "fn")
+    closure, call = Snapshot([fn, args, kwargs], "self"), functools.partial(fn, *args, **kwargs)
+    with outcomes.collecting() as loops, outcomes.setting(is_tracing_all=True, has_rolled=False):
+        try:
+            lowerings, note = _traced(call, closure)
+        except Exception:
+            if not outcomes.current.has_rolled:
+                raise
+            lowerings, note = [], "failed"
+        needs_values = outcomes.current.has_rolled and (note or any(loop.has_failed for loop in loops.values()))
+    if needs_values:
+        with outcomes.collecting() as loops:
+            lowerings, note = _run(call, closure), ""
+    # Seen from `fn`, a tensor has its whole module path. A body may know it only as `f.weight`.
+    names = {key: name for key, name in closure.names.items() if not name.startswith("self[")}
+    sites = [site for lowering in lowerings for site in _sites(lowering, 0, names)]
+    return Explanation(sites, note, list(loops.values()))
+
+
+def _traced(call: Callable[[], object], closure: Snapshot) -> tuple[list[Lowering], str]:
+    """What the operators became, and a note if the trace has stopped early."""
+    from hopcompat._ir import tracer
+    from hopcompat._staging.capture import Capture
+    from hopcompat._trace.session import Scope
+
     last: dict[str, Any] = {}
 
     def whole(*_: Any) -> tuple[list[torch.Tensor], None]:
         session: Any = tracer.current()
         try:
-            fn(*args, **kwargs)
+            call()
         finally:
             last.update(lowerings=session.inner, refusal=session.refusal)
         return [], None
 
-    closure, note = Snapshot([fn, args, kwargs], "self"), ""
     # Outside a loop anything goes, so only the loops' own errors count.
     try:
-        with outcomes.collecting() as loops:
-            call = Call("inline", "explain", [whole], index=torch.zeros(()))
-            Capture(call, Scope(closure.names), closure.restore).trace()
+        Capture(
+            Call("inline", "explain", [whole], index=torch.zeros(())), Scope(closure.names), closure.restore
+        ).trace()
     except HopCompatError as error:
         if error is not last.get("refusal"):
             raise
-        note = f"Tracing stopped outside any loop, {str(error).splitlines()[-1].strip()}. Later loops are not shown."
+        place = str(error).splitlines()[-1].strip()
+        return last["lowerings"], f"Tracing stopped outside any loop, {place}. Later loops are not shown."
     finally:
         closure.restore()
-    # Seen from `fn`, a tensor has its whole module path. A body may know it only as `f.weight`.
-    names = {key: name for key, name in closure.names.items() if not name.startswith("self[")}
-    sites = [site for lowering in last["lowerings"] for site in _sites(lowering, 0, names)]
-    return Explanation(sites, note, list(loops.values()))
+    return last["lowerings"], ""
+
+
+def _run(call: Callable[[], object], closure: Snapshot) -> list[Lowering]:
+    """What the outermost operators became, in a real run that makes no output."""
+    from hopcompat._ir import tracer
+    from hopcompat._program.validation.sandbox import is_plain, muted
+
+    found: dict[str, Lowering] = {}
+    saved = [(t, t.detach().clone(), t.grad if t.is_leaf else None) for t in closure.tensors if is_plain(t)]
+
+    def note(lowering: Lowering) -> None:
+        if tracer.current() is None:
+            found[lowering.line] = lowering
+
+    try:
+        with torch.random.fork_rng(), muted(), _context.lowered(), _context.observing(note):
+            call()
+    finally:
+        closure.restore()
+        for tensor, value, gradient in saved:
+            if tensor.shape == value.shape and not torch.equal(tensor, value) and not tensor.is_inference():
+                tensor.data.copy_(value)
+            if tensor.is_leaf:
+                tensor.grad = gradient
+    return list(found.values())
 
 
 def _sites(lowering: Lowering, depth: int, names: dict[int, str]) -> Iterator[Site]:
@@ -153,7 +200,7 @@ def _sites(lowering: Lowering, depth: int, names: dict[int, str]) -> Iterator[Si
     items.sort(key=lambda item: ["carry", "xs", "written", "rebound", "read"].index(item.role))
     saved = 0 if lowering.plan is None else lowering.plan.saved_bytes(call.trips)
     label = f"{call.label}'s first trip" if call.kind == "trip" else call.label
-    note = call.note if call.cause is None else f"It is traced apart: {call.cause.splitlines()[0].removesuffix('.')}"
+    note = call.note if call.cause is None else f"It is peeled: {call.cause.splitlines()[0].removesuffix('.')}"
     runs_as, torch_calls = ("", ()) if depth else _how(lowering)
     yield Site(label, lowering.line, depth, items, carried, saved, lowering.record.graphs, runs_as, torch_calls, note)
     for trace in traces:

@@ -16,6 +16,7 @@ from hopcompat._errors import StateError, TraceError, describe, user_line
 from hopcompat._ir.recorder import LIFTS
 from hopcompat._ir.tracer import map_tensors
 from hopcompat._state.footprint import unwatched
+from hopcompat._trace import deadline
 from hopcompat._trace.randomness import random
 from hopcompat._trace.rules import collectives
 from hopcompat._trace.session import Session
@@ -41,6 +42,7 @@ class Operators(TorchDispatchMode):
         session, kwargs = self._session, kwargs or {}
         if session.internal or func in LIFTS or func in _METADATA:
             return func(*args, **kwargs)
+        deadline.check()
         if not isinstance(func, _compat.OpOverload):
             session.refuse(
                 TraceError,
@@ -52,6 +54,7 @@ class Operators(TorchDispatchMode):
 
         def lift(tensor: Tensor) -> Tensor:
             tensors.append(session.lift(tensor, below_autograd=True))
+            session.require_fixed_shape(tensors[-1])
             return tensors[-1]
 
         args, kwargs = map_tensors(lift, (args, kwargs))

@@ -36,10 +36,13 @@ def named(name: str) -> Callable[[Tensor], object]:
     return lambda tensor: Number(tensor, name) if _compat.is_tracing() else tensor.item()
 
 
-def _binary(function: Callable[[Any, Any], Any], reflected: bool = False) -> Callable[[Number, object], Number]:
-    def method(self: Number, other: object) -> Number:
+def _binary(function: Callable[[Any, Any], Any], reflected: bool = False) -> Callable[[Number, object], Any]:
+    def method(self: Number, other: Any) -> Number | bool:
         if kind_of(other) is None:
             return NotImplemented
+        is_bounded = self.least is not None and function in _COMPARISONS and type(other) is int
+        if is_bounded and other - (function in (operator.lt, operator.ge)) < self.least:
+            return function(self.least, other)
         return self._combine(function, *((other, self) if reflected else (self, other)))
 
     return method
@@ -48,13 +51,14 @@ def _binary(function: Callable[[Any, Any], Any], reflected: bool = False) -> Cal
 class Number(Traced):
     """`Number(tensor, name)`, for a 0-d tensor of one of the `DTYPES`. To `isinstance` it is a bool, int or float."""
 
-    __slots__ = ("base", "name", "offset", "refusal")
+    __slots__ = ("base", "least", "name", "offset", "refusal")
     __array_ufunc__ = None  # A NumPy scalar on the left leaves the operation to us.
 
     def __init__(self, tensor: Tensor, name: str) -> None:
         self.tensor, self.name = tensor, name
         self.kind = bool if tensor.dtype == torch.bool else float if tensor.is_floating_point() else int
         self.base, self.offset = tensor, 0  # It is their sum, so that `x[n : n + 2]` has a known length.
+        self.least: int | None = None  # known for the index of a loop whose first trips were peeled
         self.refusal: HopCompatError | None = None
 
     @property  # type: ignore[misc]
@@ -138,7 +142,7 @@ class Number(Traced):
         return Number(function(self.tensor).long(), self.name)
 
     def __bool__(self) -> bool:
-        return bool(self.tensor)
+        return (self.least or 0) > 0 or bool(self.tensor)
 
     def __copy__(self) -> Number:
         return self

@@ -14,7 +14,9 @@ from torch.fx import Node
 from hopcompat import _compat
 from hopcompat._assertions import Failure
 from hopcompat._compat.layouts import set_view_bits
-from hopcompat._errors import HopCompatError, Peel, StateError, located
+from hopcompat._context import switches
+from hopcompat._errors import HopCompatError, Peel, StateError, TraceError, located
+from hopcompat._ir import host_calls
 from hopcompat._ir.records import Record, Spec
 from hopcompat._ir.tracer import Tracer, current
 from hopcompat._state.footprint import unwatched
@@ -43,9 +45,9 @@ class Scope:
         # Whether they do so where they need not. An exported program keeps torch's own random operators. So does a body
         # with a draw that has no rule: with grad, `roll` leaves it to Python, and both must draw the same.
         self.prefers_keys = not _compat.is_exporting()
-        self._enclosing = current_session()
+        self.enclosing = current_session()
         self.findings = findings or Findings()
-        self.draft: Draft | None = None if self._enclosing is None else self._enclosing.scope.draft
+        self.draft: Draft | None = None if self.enclosing is None else self.enclosing.scope.draft
 
     @property
     def draws_from_seed(self) -> bool:
@@ -60,6 +62,8 @@ class Scope:
 
     def captured(self, tensor: Tensor) -> Variable:
         if id(tensor) not in self.by_key:
+            if self.enclosing is not None:
+                self.enclosing.require_fixed_shape(tensor)
             name, like = self.names.get(id(tensor), "a closed-over tensor"), self.example(tensor)
             tracked = self.tracked(tensor)
             self.by_key[id(tensor)] = Variable(
@@ -69,7 +73,7 @@ class Scope:
 
     def tracked(self, tensor: Tensor) -> Tensor | Variable:
         """What says whether `tensor` requires grad. A write in a body around this one may have made it do so."""
-        if (session := self._enclosing) is None:
+        if (session := self.enclosing) is None:
             return _compat.tracked_layer(tensor)
         if (variable := session.scope.by_key.get(id(tensor))) is None:
             return session.scope.tracked(tensor)
@@ -118,8 +122,11 @@ class Session(Tracer):
         self.inner: list[Any] = []  # a `Lowering` for each loop and branch in the body
         self.refusal: HopCompatError | None = None
         self.internal = False
+        self.is_in_backward = False
         self.path: BranchPath | None = None  # None where a question cannot be answered
         self.join_aliases: list[JoinAlias] = []
+        self.selections: set[int] = set()  # the memory of the tensors that stand for what a mask selects
+        self.assumed: set[Variable] = set()  # those whose values have decided a condition
         self.escaped: Tensor | None = None  # the tensor for which the body holds a token
         self._functional = _compat.FunctionalTensorMode()
         # Made once and kept: on 2.9, collecting them empties the tensors that they share with autograd.
@@ -158,6 +165,30 @@ class Session(Tracer):
                 yield
         finally:
             self.internal = before
+
+    @contextlib.contextmanager
+    def handling_selections(self) -> Iterator[None]:
+        """In here, a tensor that stands for a selection is an ordinary one."""
+        before, self.selections = self.selections, set()
+        try:
+            yield
+        finally:
+            self.selections |= before
+
+    def require_fixed_shape(self, tensor: Tensor) -> None:
+        if self.selections:
+            with self.bookkeeping():
+                is_selection = self.owns(tensor) and _compat.storage_of(tensor) in self.selections
+            if is_selection:
+                self.refuse_selection()
+
+    def refuse_selection(self) -> NoReturn:
+        self.refuse(
+            TraceError,
+            "The shape of `x[mask]` depends on the data, and shapes in a lowered body are fixed. It may go through "
+            "elementwise functions, and then be summed or assigned through the same mask.\n"
+            "For anything else keep the full shape and mask it, with `torch.where` or `masked_fill`.",
+        )
 
     def owns(self, tensor: Tensor) -> bool:
         tensor = _compat.func_unwrapped(tensor)
@@ -208,6 +239,8 @@ class Session(Tracer):
         all_held = self.stand_in(self.scope.hidden(Role.CHECK, "all checks", spec))
         self.stand_in(self.scope.hidden(Role.CHECK, failure.message, spec, failure)).logical_and_(condition | ~all_held)
         all_held.logical_and_(condition)
+        if (channel := switches.channel) is not None and not self.is_in_backward:
+            self.lift(channel.count).masked_fill_(~condition.cpu(), host_calls.STOPPED)
 
     def ask(self, tensor: Tensor) -> bool | None:
         """The truth of a tensor of one element, on the path that is being traced. None if there is no answer."""
@@ -252,11 +285,14 @@ class Session(Tracer):
             return tensor.from_functional() if isinstance(tensor, _compat.FunctionalTensor) else tensor
 
     def node(self, tensor: Tensor) -> Node:
+        self.require_fixed_shape(tensor)
         return self.recorder.node(self.unwrap(self.lift(tensor)))
 
     @unwatched
     def call(self, record: Record, operands: Sequence[Tensor]) -> list[Tensor]:
         lifted = [self.lift(operand) for operand in operands]
+        for operand in lifted:
+            self.require_fixed_shape(operand)
         self.history.note_operator(lifted)
         fakes = [self.unwrap(operand) for operand in lifted]
         with self.bookkeeping():

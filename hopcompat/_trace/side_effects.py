@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dis
+import operator
 import types
 import weakref
 from collections.abc import Hashable
@@ -27,6 +28,12 @@ def outermost(changes: list[Change]) -> list[Change]:
         if change.slot is not None and not change.slot.is_contents:
             _trees.flatten(change.before, lambda part: bool(replaced.add(id(part))))  # type: ignore[func-returns-value]
     return [change for change in changes if change.slot is None or id(change.slot.holder) not in replaced]
+
+
+def is_append(change: Change) -> bool:
+    if change.slot is None or not change.slot.is_contents or type(change.slot.holder) is not list:
+        return False
+    return len(change.after) > len(change.before) and all(map(operator.is_, change.before, change.after))
 
 
 def is_memo(change: Change) -> bool:

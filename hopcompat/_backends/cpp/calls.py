@@ -14,6 +14,7 @@ from torch.fx import Node
 from torch.fx.node import map_aggregate
 
 from hopcompat._compat import distributed
+from hopcompat._ir import host_calls
 from hopcompat._ir.collectives import is_collective
 from hopcompat._ir.evaluate import conformed
 from hopcompat._ir.records import Size, Spec
@@ -35,17 +36,21 @@ class BoundCall:
     def __init__(self, call: TorchCall, sizes: Symbols) -> None:
         self._call, self._inputs = call, call.node.all_input_nodes
         self._specs = [resolved(sizes, like) for like in call.specs]
-        self._arguments = map_aggregate(
+        self._arguments: Any = map_aggregate(
             (call.node.args, call.node.kwargs),
             lambda value: resolve(sizes, value) if isinstance(value, Size) else value,
         )
         self._addresses = ctypes.c_size_t * len(call.specs)
         # The memory lasts only for this call, and an operator of the user's may keep what it is given.
         self._copies = not str(call.node.target).startswith(("aten.", "prims."))
+        self._is_host_call = host_calls.is_host_call(call.node.target)
 
     def __call__(self, addresses: int, kept: dict[BoundCall, Any]) -> None:
         """`kept` lasts for one run of the compiled code, in which most calls get the same memory each time."""
         where = self._addresses.from_address(addresses)[:]
+        if self._is_host_call:
+            self._deliver(where)
+            return
         if self not in kept or kept[self][0] != where or self._copies:
             kept[self] = where, *self._bind(where)
         _, args, kwargs, targets = kept[self]
@@ -57,6 +62,13 @@ class BoundCall:
         for position, target in zip(self._call.results, targets):
             value = result if position is None else result[position]
             target.copy_(value.to_dense() if value.layout != torch.strided else value)
+
+    def _deliver(self, where: Sequence[int]) -> None:
+        """It skips torch's dispatcher, which takes longer than a short step does."""
+        count = ctypes.c_int64.from_address(where[0]).value
+        _, action, values = self._arguments[0]
+        host_calls.deliver(count, action, self._bind(where)[0][2] if values else ())
+        ctypes.c_int64.from_address(where[-1]).value = count + 1
 
     def _bind(self, where: Sequence[int]) -> tuple[Any, Any, list[Tensor]]:
         tensors = [_tensor_at(address, like) for address, like in zip(where, self._specs)]

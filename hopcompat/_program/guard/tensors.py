@@ -109,10 +109,14 @@ class Tensors:
         source, program, (tensors, places, objects) = self._source, self._staged.program, self._staged.arguments
         for roots, wanted in self._staged.readings:
             self._require_graph(roots, wanted)
-        if any(source.variable(tensor) is None for tensor in tensors):
+        decisions = self._footprint.decisions
+        if any(source.variable(t) is None for t in (*tensors, *(t for made in decisions for t in made.tensors))):
             raise Unguardable(
                 "its body reads a tensor that no variable, attribute or item leads to. Close over that tensor"
             )
+        codes = {(made.key, listed(map(source.variable, made.tensors))): made for made in decisions}
+        for (_, operands), made in codes.items():
+            source.require(f"{source.constant(made.truth)}(*{operands}) is {made.answer}", "a condition on a tensor")
         if any(source.variable(value) is None for value in objects):
             raise Unguardable("its body changes or stores an object that no variable, attribute or item leads to")
         for place in places:
@@ -122,9 +126,9 @@ class Tensors:
         state += [program.carries[carry] for carry in sorted(program.aliases.buffers)] if program.aliases else []
         if written := {id(tensors[position]): tensors[position] for given in state for position in given.sources}:
             groups = [*written.values()], [*{id(t): t for t in tensors if id(t) not in written}.values()]
-            codes = ", ".join(listed(map(source.variable, group)) for group in groups)
+            both = ", ".join(listed(map(source.variable, group)) for group in groups)
             source.require(
-                f"sharing({codes}) == {sharing(*groups)}", "the part of written state that another tensor is a view of"
+                f"sharing({both}) == {sharing(*groups)}", "the part of written state that another tensor is a view of"
             )
         slots = [
             f"Slot({source.constant(p.name)}, {source.variable(p.holder)}, {source.constant(p.key)}, {p.is_buffer})"

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from hopcompat import _compat
+from hopcompat._ir.host_calls import is_host_call
 from hopcompat._state.footprint import unwatched
 
 aten = torch.ops.aten
@@ -38,7 +39,8 @@ class ForeignWrite(BaseException):
 
 def may_repeat(operator: object) -> bool:
     """Whether one more call of it is harmless. A collective or a custom operator may act on the world."""
-    return getattr(operator, "namespace", "aten") in _PURE_NAMESPACES and str(operator) != "aten._print.default"
+    is_pure = getattr(operator, "namespace", "aten") in _PURE_NAMESPACES and str(operator) != "aten._print.default"
+    return is_pure or is_host_call(operator)
 
 
 @dataclass

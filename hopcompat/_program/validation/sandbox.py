@@ -42,7 +42,7 @@ def validating() -> Iterator[None]:
     Only a mismatch gets out. After any other failure, such as a lack of memory, the real call has its own try.
     """
     try:
-        with _compat.outer_modes_off(), _compat.saved_tensor_hooks_off():
+        with lock, _compat.outer_modes_off(), _compat.saved_tensor_hooks_off(), _context.setting(is_validating=True):
             yield
     except Mismatch:
         raise
@@ -113,7 +113,7 @@ class Sandbox(TorchFunctionMode):
 
     @contextlib.contextmanager
     def undoing(self) -> Iterator[None]:
-        with lock, self._probe.restoring_generators():
+        with self._probe.restoring_generators():
             try:
                 yield
             finally:
@@ -137,7 +137,7 @@ class Sandbox(TorchFunctionMode):
         """The user's code runs in here, inside `undoing`. The operators in it are Python loops."""
         eager = _context.setting(programs=None, lowered=False, after_break=False, observers=(), in_sandbox=True)
         modes = function_modes.applied()
-        with eager, _muted(), self._probe, self, modes, self.snapshot.watching(), footprint.watching():
+        with eager, muted(), self._probe, self, modes, self.snapshot.watching(), footprint.watching():
             yield
 
 
@@ -158,7 +158,7 @@ class _Muted:
 
 
 @contextlib.contextmanager
-def _muted() -> Iterator[None]:
+def muted() -> Iterator[None]:
     """Drops what this thread prints, logs and warns. Other threads are heard."""
     threads, make_record = {threading.get_ident()}, logging.getLogRecordFactory()
     shows: tuple[Any, Any] = warnings.showwarning, builtins.print

@@ -12,9 +12,22 @@ Every node keeps its place in the user's file, so tracebacks and debuggers show 
 from __future__ import annotations
 
 import ast
+from collections.abc import Sequence
 from types import CodeType
 
-from hopcompat._roll.convert import calls, comprehensions, iterables, lists, returns, source, statements, syntax
+from hopcompat._roll.convert import (
+    calls,
+    comprehensions,
+    expressions,
+    iterables,
+    lists,
+    reflection,
+    returns,
+    source,
+    statements,
+    syntax,
+    tuples,
+)
 
 
 def convert(code: CodeType, namespace: dict[str, object], with_loops: bool) -> CodeType:
@@ -23,8 +36,8 @@ def convert(code: CodeType, namespace: dict[str, object], with_loops: bool) -> C
     _mangle(function, class_name)
     calls.name_super(function, has_class="__class__" in code.co_freevars)
     if with_loops:
-        _convert_loops(function, code.co_filename)
-        calls.divert_identities(function)
+        _convert_loops(function, code.co_filename, code.co_freevars)
+        expressions.divert(function)
     calls.reach(function)
     return source.compiled(function, class_name, code)
 
@@ -36,9 +49,14 @@ def _mangle(function: ast.FunctionDef, class_name: str | None) -> None:
             node.id = f"_{prefix}{node.id}"
 
 
-def _convert_loops(function: ast.FunctionDef, filename: str) -> None:
-    if syntax.is_generator(function) or not syntax.LOOKS_AT_LOCALS.isdisjoint(syntax.names(function)):
+def _convert_loops(function: ast.FunctionDef, filename: str, free: Sequence[str] = ()) -> None:
+    if syntax.is_generator(function):
+        statements.leave(function, filename, "It is in a generator. Fill a list instead, and return that.")
         return
+    if not reflection.name_variables(function, free):
+        statements.leave(function, filename, "Its function uses `exec`, or hands `locals` on. Move that elsewhere.")
+        return
+    tuples.defer(function)
     returns.postpone(function.body)
     comprehensions.hoist(function)
     inner = syntax.inner_functions(function)

@@ -15,25 +15,9 @@ def name_super(function: ast.FunctionDef, has_class: bool) -> None:
             node.args = [syntax.placed(syntax.load(name), node) for name in ("__class__", arguments[0].arg)]
 
 
-class _Identities(ast.NodeTransformer):
-    """`a is b` becomes a call, since a traced trip has stand-ins in the place of both. None needs none."""
-
-    def visit_Compare(self, node: ast.Compare) -> ast.expr:
-        self.generic_visit(node)
-        operands = [node.left, *node.comparators]
-        is_none = any(isinstance(operand, ast.Constant) and operand.value is None for operand in operands)
-        if len(node.ops) > 1 or not isinstance(node.ops[0], (ast.Is, ast.IsNot)) or is_none:
-            return node
-        name = "identical" if isinstance(node.ops[0], ast.Is) else "distinct"
-        return syntax.placed(syntax.runtime_call(name, *operands), node)
-
-
-def divert_identities(function: ast.FunctionDef) -> None:
-    function.body = [_Identities().visit(statement) for statement in function.body]
-
-
 def reach(function: ast.FunctionDef) -> None:
     nodes = [node for statement in function.body for node in ast.walk(statement)]
+    dropped = {node.value for node in nodes if isinstance(node, ast.Expr)}
     for node in nodes:
         if isinstance(node, ast.Call) and not syntax.is_runtime_call(node) and not syntax.is_runtime_call(node.func):
-            node.func = syntax.placed(syntax.runtime_call("reach", node.func), node)
+            node.func = syntax.placed(syntax.runtime_call("statement" if node in dropped else "reach", node.func), node)

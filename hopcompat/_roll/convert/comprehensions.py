@@ -36,6 +36,8 @@ class _Hoister(ast.NodeTransformer):
             node.args[0] = ast.copy_location(ast.ListComp(summed.elt, summed.generators), summed)
         if isinstance(node, ast.ListComp) and _can_move(node):
             return self._comprehension(node)
+        if isinstance(node, ast.Call) and syntax.is_runtime_call(node, "variables"):
+            return node
         if isinstance(node, ast.Lambda) and not syntax.read([node.args]) and any(map(_is_loop, ast.walk(node))):
             self.definitions.append(syntax.as_function(node, name := syntax.fresh("lambda")))
             return syntax.placed(syntax.load(name), node)
@@ -58,8 +60,8 @@ class _Hoister(ast.NodeTransformer):
 
 
 def _is_summed(node: ast.AST) -> bool:
-    """`sum` takes all of a generator at once, as a list does."""
-    is_sum = isinstance(node, ast.Call) and getattr(node.func, "id", None) == "sum"
+    """These take all of a generator at once, as a list does."""
+    is_sum = isinstance(node, ast.Call) and getattr(node.func, "id", None) in ("sum", "tuple", "list")
     return is_sum and bool(node.args) and isinstance(node.args[0], ast.GeneratorExp)  # type: ignore[attr-defined]
 
 

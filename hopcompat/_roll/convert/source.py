@@ -35,9 +35,10 @@ def definition(code: CodeType, namespace: dict[str, object]) -> tuple[ast.Functi
         text = "".join(linecache.getlines(code.co_filename, namespace))
         if not text:
             raise NoSource(f"Python has no source for `{code.co_filename}`")
-        for node, class_name in _definitions(text).get((code.co_name, code.co_firstlineno), ()):
+        for node, class_name in _definitions(text).get(code.co_firstlineno, ()):
             function = syntax.as_function(copy.deepcopy(node), _NAME)
-            if _is_rewritten(code) or _meaning(compiled(function, class_name, code)) == _meaning(code):
+            is_named = getattr(node, "name", "<lambda>") == code.co_name  # A decorator may rename its wrapper.
+            if (is_named and _is_rewritten(code)) or _meaning(compiled(function, class_name, code)) == _meaning(code):
                 return function, class_name
     raise NoSource(f"`{code.co_filename}` does not hold the code that runs. It may have changed since it was imported")
 
@@ -63,16 +64,16 @@ def _codes(code: CodeType) -> Iterator[CodeType]:
 
 
 @functools.lru_cache(maxsize=32)
-def _definitions(text: str) -> dict[tuple[str, int], list[tuple[Definition, str | None]]]:
-    """By name and first line, which several lambdas may share."""
-    found: dict[tuple[str, int], list[tuple[Definition, str | None]]] = {}
+def _definitions(text: str) -> dict[int, list[tuple[Definition, str | None]]]:
+    """By first line, which several lambdas may share."""
+    found: dict[int, list[tuple[Definition, str | None]]] = {}
 
     def visit(node: ast.AST, class_name: str | None) -> None:
         if isinstance(node, ast.FunctionDef):
             first = min([node.lineno, *(decorator.lineno for decorator in node.decorator_list)])
-            found.setdefault((node.name, first), []).append((node, class_name))
+            found.setdefault(first, []).append((node, class_name))
         elif isinstance(node, ast.Lambda):
-            found.setdefault(("<lambda>", node.lineno), []).append((node, class_name))
+            found.setdefault(node.lineno, []).append((node, class_name))
         for child in ast.iter_child_nodes(node):
             visit(child, node.name if isinstance(node, ast.ClassDef) else class_name)
 

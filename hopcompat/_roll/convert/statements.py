@@ -6,7 +6,7 @@ import ast
 import threading
 from collections.abc import Collection, Sequence
 
-from hopcompat._roll.convert import comprehensions, jumps, lists, outline, subscripts, syntax, writes
+from hopcompat._roll.convert import comprehensions, jumps, lists, outline, reflection, subscripts, syntax, writes
 from hopcompat._roll.sites import FLAG, Growing, Site, sites
 
 _lock = threading.Lock()
@@ -22,6 +22,34 @@ def convert(function: ast.FunctionDef, filename: str, list_names: Collection[str
     own = converter.shared - syntax.declared(declarations, ast.Nonlocal) - converter.globals
     local = [ast.AnnAssign(ast.Name(name, ast.Store()), ast.Constant(None), None, 1) for name in sorted(own)]
     function.body[:0] = [syntax.placed(node, function) for node in local]
+
+
+def leave(function: ast.FunctionDef, filename: str, cause: str) -> None:
+    """The function keeps its loops, and a long one reports `cause`."""
+
+    def reporting(node: ast.stmt) -> list[ast.stmt]:
+        if not isinstance(node, syntax.LOOPS):
+            return [node]
+        kind = "for" if isinstance(node, ast.For) else "while"
+        return _reporting(node, _registered(Site(kind, f"{filename}:{node.lineno}", obstacle=cause, is_quiet=True)))
+
+    syntax.rewrite_blocks(function.body, reporting)
+
+
+def _registered(site: Site) -> ast.Constant:
+    with _lock:
+        sites.append(site)
+        return ast.Constant(len(sites) - 1)
+
+
+def _reporting(node: ast.For | ast.While, number: ast.Constant) -> list[ast.stmt]:
+    if isinstance(node, ast.For):
+        node.iter = syntax.placed(syntax.runtime_call("unconverted", number, node.iter), node)
+        return [node]
+    trips = syntax.fresh("trips")
+    tests = [syntax.runtime_call("counts", syntax.load(trips)), syntax.runtime_call("unconverted", number, node.test)]
+    node.test = syntax.placed(ast.BoolOp(ast.And(), [*tests]), node)
+    return [syntax.assign(trips, syntax.runtime_call("unconverted_trips", number), node), node]
 
 
 def _without_declarations(node: ast.stmt) -> list[ast.stmt]:
@@ -45,7 +73,8 @@ class _Converter:
         self._live = outline.live_variables(function)
         nodes = list(syntax.own_nodes(function.body))
         late = (*syntax.SCOPES, ast.GeneratorExp)
-        self._closures = [node for node in nodes if isinstance(node, late) and not comprehensions.is_hoisted(node)]
+        closures = [node for node in nodes if isinstance(node, late) and not comprehensions.is_hoisted(node)]
+        self._closures = [node for node in closures if node not in reflection.readers(nodes)]
         ifs = [node for node in nodes if node in self._lowered.ifs and not jumps.leaves([node])]
         self._sites = {node: self._site(node) for node in (*self._lowered.loops, *ifs)}
 
@@ -96,13 +125,9 @@ class _Converter:
     def statement(self, node: ast.stmt) -> list[ast.stmt]:
         if (site := self._sites.get(node)) is None:
             return [node]
-        with _lock:
-            sites.append(site)
-            number = ast.Constant(len(sites) - 1)
-        if site.obstacle:
-            field = "iter" if isinstance(node, ast.For) else "test"
-            setattr(node, field, syntax.placed(syntax.runtime_call("unconverted", number, getattr(node, field)), node))
-            return [node]
+        number = _registered(site)
+        if site.obstacle and isinstance(node, syntax.LOOPS):
+            return _reporting(node, number)
         if isinstance(node, ast.If):
             sides = [self._definition("side", [], block, site, node) for block in (node.body, node.orelse)]
             call = syntax.runtime_call("branch", number, node.test, *[syntax.load(side.name) for side in sides])

@@ -14,7 +14,6 @@ N = TypeVar("N", bound=ast.AST)
 SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda, ast.ClassDef)
 COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
 LOOPS = (ast.For, ast.While)
-LOOKS_AT_LOCALS = frozenset({"locals", "eval", "exec"})
 
 _PLACED = (ast.stmt, ast.expr, ast.arg, ast.keyword)
 _numbers = itertools.count()

@@ -1,0 +1,197 @@
+"""Decides what converted code calls in the place of a function. Each is converted when it is first reached."""
+
+from __future__ import annotations
+
+import dis
+import functools
+import importlib
+import inspect
+from collections.abc import Callable
+from types import CellType, CodeType, FunctionType, MethodType
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from hopcompat import _compat, _context
+from hopcompat._compat.roll import MODULE_CALL, MODULE_CALL_WITH_HOOKS
+from hopcompat._ir.tracer import lock
+from hopcompat._roll import outcomes, output, substitutes
+from hopcompat._roll.convert import convert
+from hopcompat._roll.convert.source import NoSource
+from hopcompat._roll.sites import RUNTIME, Site
+from hopcompat._state import footprint
+from hopcompat._state.origins import is_users
+from hopcompat._trace.session import current_session
+
+T = TypeVar("T")
+
+# Their wrappers, such as that of `@torch.no_grad()`, call the function that they were given.
+_DECORATORS = ("contextlib", "torch.utils._contextlib", "torch.amp.autocast_mode", "torch.jit._trace")
+_HIGHER_ORDER = ("hopcompat._operators", "torch._functorch", "torch.utils.checkpoint", "torch.autograd.functional")
+# This part of torch has loops that end on a tensor, and calls back the methods of the user's subclasses.
+_DISTRIBUTIONS = "torch.distributions."
+_ASYNC = inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
+_APPLY = vars(torch.autograd.Function)["apply"].__func__
+# By the id of the original code, which is kept alive: the converted code, or why there is none
+_conversions: dict[int, tuple[CodeType, CodeType | NoSource]] = {}
+
+
+def reach(function: Any) -> Any:
+    """What to call in the place of `function`."""
+    kind = type(function)
+    if output.is_diverted() and (diverted := output.diverted(function)) is not None:
+        return diverted
+    if kind is FunctionType:
+        if _has_own_loops(function) or _hands_on(function):
+            return _function(function)
+        return functools.partial(_with_reached, function) if _takes_functions(function) else function
+    if kind is MethodType:
+        return _method(function)
+    if (substitute := substitutes.of(function)) is not None:
+        return substitute
+    if kind is functools.partial:
+        return functools.partial(reach(function.func), *function.args, **function.keywords)
+    if isinstance(function, type):
+        return functools.partial(_construct, function) if _has_plain_constructor(function) else function
+    call = getattr(kind, "__call__", None)  # noqa: B004
+    if type(call) is FunctionType and _has_own_loops(call):
+        return MethodType(_function(call), function)
+    return MethodType(_function(MODULE_CALL), function) if _holds_users_code(function) else function
+
+
+def statement(function: Any) -> Any:
+    """`reach`, for a call whose result is dropped."""
+    return (output.is_diverted() and output.diverted(function, is_dropped=True)) or reach(function)
+
+
+def converted(function: FunctionType) -> CodeType | NoSource:
+    code = function.__code__
+    if id(code) not in _conversions:
+        with lock:
+            try:
+                new: CodeType | NoSource = convert(code, function.__globals__, with_loops=_has_own_loops(function))
+                footprint.originals[id(new)] = code
+            except NoSource as error:
+                new = error.with_traceback(None)
+            _conversions.setdefault(id(code), (code, new))
+    return _conversions[id(code)][1]
+
+
+def _function(function: FunctionType) -> FunctionType:
+    old = function.__code__
+    if RUNTIME in old.co_freevars or old.co_flags & _ASYNC:
+        return function
+    code = converted(function)
+    if isinstance(code, NoSource):
+        _report_missing(old, code)
+        return function
+    cells = dict(zip(old.co_freevars, function.__closure__ or ()))
+    closure = tuple([cells.get(name, _runtime_cell()) for name in code.co_freevars])
+    new = FunctionType(code, function.__globals__, function.__name__, function.__defaults__, closure)
+    new.__kwdefaults__ = function.__kwdefaults__
+    return new
+
+
+@functools.cache
+def _runtime_cell() -> CellType:
+    return CellType(importlib.import_module("hopcompat._roll.runtime"))
+
+
+def _report_missing(code: CodeType, error: NoSource) -> None:
+    if _may_loop_over_tensors(code):
+        site = Site("for", f"{code.co_filename}:{code.co_firstlineno}")
+        cause = f"`{code.co_name}` cannot be converted: {error}. Define it in a file or a notebook."
+        outcomes.stays_python(site, cause)
+
+
+@functools.lru_cache(maxsize=1024)
+def _may_loop_over_tensors(code: CodeType) -> bool:
+    """Whether it jumps back, and names `range` or something that tensors have."""
+    loops = any(step.opcode in dis.hasjrel + dis.hasjabs and step.argval < step.offset for step in dis.Bytecode(code))
+    return loops and any(name in ("range", "torch") or hasattr(Tensor, name) for name in code.co_names)
+
+
+def _method(method: MethodType) -> Any:
+    inner, owner = method.__func__, method.__self__
+    if inner is _APPLY and isinstance(owner, type) and is_users(owner.__module__) and current_session() is None:
+        return _reached_function(owner).apply
+    is_container = getattr(inner, "__name__", "") == "forward" and _holds_users_code(owner)
+    new = _function(inner) if is_container and type(inner) is FunctionType else reach(inner)
+    return method if new is inner else MethodType(new, owner)
+
+
+def _has_plain_constructor(kind: type) -> bool:
+    start = inspect.getattr_static(kind, "__init__")
+    is_plain = type(kind).__call__ is type.__call__ and kind.__new__ is object.__new__
+    return is_plain and type(start) is FunctionType and is_users(start.__globals__.get("__name__"))
+
+
+def _construct(kind: type[T], /, *arguments: object, **options: object) -> T:
+    """A constructor that is given no tensor is not worth a conversion."""
+    if not any(isinstance(value, Tensor) for value in (*arguments, *options.values())):
+        return kind(*arguments, **options)
+    instance = object.__new__(kind)
+    reach(kind.__init__)(instance, *arguments, **options)
+    return instance
+
+
+@functools.lru_cache(maxsize=256)
+def _reached_function(kind: Any) -> Any:
+    """A subclass of an `autograd.Function`, which reaches its `forward` and `backward`."""
+    has_context = kind.setup_context is torch.autograd.Function.setup_context
+    if not has_context or kind.backward is torch.autograd.Function.backward:
+        return kind
+
+    def forward(ctx: Any, *arguments: object, **options: object) -> object:
+        ctx.backward_as_now = _as_now(kind.backward)
+        return reach(kind.forward)(ctx, *arguments, **options)
+
+    def backward(ctx: Any, *cotangents: Tensor) -> object:
+        return ctx.backward_as_now(ctx, *cotangents)
+
+    members = {"forward": staticmethod(forward), "backward": staticmethod(backward), "__module__": kind.__module__}
+    return type(kind)(kind.__name__, (kind,), members)
+
+
+def _as_now(function: Callable[..., T]) -> Callable[..., T]:
+    """For backward, which runs when the blocks that have switched rolling on have ended."""
+    switches = {name: getattr(_context.switches, name) for name in ("lowered", "programs", "after_break")}
+    policy = outcomes.current.policy
+
+    def again(*arguments: object, **options: object) -> T:
+        with _context.setting(**switches), outcomes.setting(policy=policy):
+            return _compat.without_dynamo(lambda: reach(function)(*arguments, **options))
+
+    return again
+
+
+def _has_own_loops(function: FunctionType) -> bool:
+    """Whether its loops and `if`s are to be converted."""
+    module = str(function.__globals__.get("__name__"))
+    return is_users(module) or module.startswith(_DISTRIBUTIONS)
+
+
+def _hands_on(function: FunctionType) -> bool:
+    """Whether it is torch's or Python's, and calls the user's code. Its calls are converted, but not its loops."""
+    if function is MODULE_CALL or function is MODULE_CALL_WITH_HOOKS:
+        return True
+    return "__wrapped__" in vars(function) and function.__globals__.get("__name__") in _DECORATORS
+
+
+def _takes_functions(function: FunctionType) -> bool:
+    return str(function.__module__).startswith(_HIGHER_ORDER)
+
+
+def _with_reached(function: FunctionType, *arguments: Any, **options: Any) -> Any:
+    if function is checkpoint and arguments:  # Backward calls it again, and must save the same tensors.
+        return function(_as_now(arguments[0]), *arguments[1:], **options)
+    reached = [reach(value) if type(value) in (FunctionType, MethodType) else value for value in arguments]
+    return function(*reached, **options)
+
+
+def _holds_users_code(value: object) -> bool:
+    return isinstance(value, nn.Module) and any(
+        is_users(type(module).__module__) or "forward" in vars(module) for module in value.modules()
+    )
