@@ -1,6 +1,8 @@
 # Sourced by the scripts beside it. Each environment is a folder in the checkout, made on first use.
 set -euo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
+# uv compiles no bytecode, so each process that a test starts would otherwise compile torch again.
+unset PYTHONDONTWRITEBYTECODE
 
 # environment FOLDER PYTHON REQUIREMENT...
 environment() {

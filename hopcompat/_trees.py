@@ -87,6 +87,12 @@ def children(node: Any) -> list[Any] | None:
     return None if pytree.tree_is_leaf(node) else pytree.tree_leaves(node, lambda part: part is not node)
 
 
+def containers(tree: Any) -> list[Any]:
+    """Those in a tree, each before what it holds."""
+    held = children(tree)
+    return [] if held is None else [tree, *(inner for child in held for inner in containers(child))]
+
+
 def leaves(tree: Any) -> list[Any]:
     return flatten(tree)[0]
 

@@ -64,8 +64,11 @@ def _in_other_ways(
 ) -> ExportedProgram | None:
     """For a rolled model that has failed with `error`. None if it fails in those too."""
     if isinstance(error, TraceError) and error.__cause__ is not None:  # Code outside the loops has needed a value.
-        with _context.setting(export=_context.Export("whole")), contextlib.suppress(Exception):
-            return export_once()
+        try:
+            with _context.setting(export=_context.Export("whole")):
+                return export_once()
+        except Exception as other:
+            error.args = (f"{error}\nAs one body, the rolled function cannot be traced either: {other}",)
     program = None
     if not is_strict:
         with _context.setting(export=_context.Export("unrolled")), contextlib.suppress(Exception):

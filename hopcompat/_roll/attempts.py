@@ -12,12 +12,12 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from hopcompat import _compat, _context
+from hopcompat import _compat, _context, _trees
 from hopcompat._compat.transforms import in_vmap
 from hopcompat._operators.carry import Carry
 from hopcompat._operators.peeling import Peeling
 from hopcompat._operators.while_loop import While
-from hopcompat._roll import aliases, listed, objects, outcomes, output, sequences, slices, surroundings, zeros
+from hopcompat._roll import aliases, listed, outcomes, output, sequences, slices, surroundings, zeros
 from hopcompat._roll.branches import is_traced
 from hopcompat._roll.items import Items, Segment
 from hopcompat._roll.packing import BARE_TENSOR, Opaque, Packed, Unrollable, unpack, zeros_of
@@ -68,7 +68,7 @@ class Attempt:
         """The objects inside variables that a trip hands back stay themselves, and the capture sees what changes."""
         if not self._plan.kept:
             return contextlib.nullcontext()
-        found = [objects.containers(self._variables[name])[at : at + 1] for name, at in self._plan.kept]
+        found = [_trees.containers(self._variables[name])[at : at + 1] for name, at in self._plan.kept]
         return outcomes.setting(kept=(*outcomes.current.kept, *(node for nodes in found for node in nodes)))
 
     @contextlib.contextmanager
@@ -92,7 +92,10 @@ class Attempt:
         makes_a_trip = (count is None or type(count) is int) and not is_traced(going)
         facts = tuple(sorted(shared)), outcomes.current.kept, self._plan.settled, makes_a_trip
         trip = Trip(site, self._body, self._device, lists, *facts, must_roll, notes)
-        trip.least_index = sequences.least_index(self._sequence, self._plan.peeled) if self._plan.peeled else None
+        if self._plan.peeled or self._plan.bounds_index:
+            trip.least_index = sequences.rising_index(self._sequence, self._plan.peeled)
+        if self._plan.bounds_index and type(count) is int:
+            trip.most_index = sequences.rising_index(self._sequence, count - 1)
         trip.advances, trip.repeated = self._listens and bool(self._sequence.wrappers), self._plan.repeated
         if trip.advances and self._plan.surroundings.actions is None:
             raise output.Wanted
@@ -162,6 +165,9 @@ class Attempt:
     def _as_scans(self) -> None:
         count = self._sequence.count
         if self._site.going is None or _compat.is_tracing() or in_vmap():
+            if type(count) is Number and count.most is not None:
+                self._as_scan(max(count.most - self.done, 0), is_last=True, wanted=count.tensor - self.done)
+                return
             if (count is None or type(count) is Number) and outcomes.is_only_listing():
                 count = self.done + FIRST_STRETCH
             elif count is None or type(count) is Number:
@@ -179,15 +185,20 @@ class Attempt:
             self.done, length = self.done + length, 2 * length
             self.is_finishing = False
 
-    def _as_scan(self, length: Count, is_last: bool) -> None:
+    def _as_scan(self, length: Count, is_last: bool, wanted: Tensor | None = None) -> None:
+        """If only a number of the trips is `wanted`, the others are skipped."""
         site, device = self._site, self._device
         trips = Range(self.done, 1, length)
-        found = slices.find(site, self._finders, self._sequence, trips) if self._plan.has_slices else {}
+        found = (
+            slices.find(site, self._finders, self._sequence, trips) if self._plan.has_slices and wanted is None else {}
+        )
         rows: Values = {}
         positions: Range | Tensor = Range(0, 1, length)
         if padding := _padding(length):
             numbers = torch.arange(length + padding, device=device)
             positions, rows["is_real"] = numbers.clamp(max=length - 1), Packed([numbers < length], BARE_TENSOR)
+        if wanted is not None:
+            rows["is_real"] = Packed([torch.arange(length, device=device) < wanted], BARE_TENSOR)
         rows["item"] = self._sequence.rows(trips.of(positions), device)
         rows.update({n: part.rows.rows(positions, device) for n, part in found.items() if not part.subscript.collector})
         starts = {
@@ -195,13 +206,13 @@ class Attempt:
         }
         with self._emptied() as (trip, carry):
             trip.bases = {number: (part.base, part.subscript) for number, part in found.items()}
-            trip.may_be_skipped, written = site.going is not None, {}
+            trip.may_be_skipped, written = site.going is not None or wanted is not None, {}
             if blanks := {name: value for name, value in starts.items() if zeros.is_blank(value)}:
                 written = self._start_from_zeros(trip, carry, rows, blanks)
             self._add_first_values(trip, carry)
-            are_items = any(part.are_items for part in (self._sequence, *(part.rows for part in found.values())))
-            with _context.setting(copied=listed.copied(self._sequence.sources)):
-                final, outputs = scan(trip, self._body, carry, rows, trip.references, are_items)
+            read = [part for part in (self._sequence, *(part.rows for part in found.values())) if part.are_items]
+            with _context.setting(copied=listed.copied([source for part in read for source in part.sources])):
+                final, outputs = scan(trip, self._body, carry, rows, trip.references, bool(read))
         self._finish(trip, {**final, **written}, is_last)
         targets = {part.subscript.collector: part for part in found.values()}
         for name, holder in trip.repeated:

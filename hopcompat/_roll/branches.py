@@ -23,6 +23,7 @@ from hopcompat._roll.packing import BARE_TENSOR, Differs, Opaque, Packed, Unroll
 from hopcompat._roll.sites import Notes, Site, sites
 from hopcompat._roll.variables import UNBOUND, Variables, shown
 from hopcompat._staging import identity
+from hopcompat._staging.assignments import Appends
 from hopcompat._state.numbers import as_tensor
 from hopcompat._state.types import Type, Widening
 from hopcompat._trace import constants
@@ -115,7 +116,7 @@ def run_captured(site: Site, variables: Variables, device: torch.device, trip: S
     is_needed = in_vmap()
 
     def asking() -> None:
-        with outcomes.setting(in_trip=True):
+        with outcomes.setting(in_trip=True, outside=aliases.active_session().scope.names):
             trip()
         session = aliases.active_session()
         if not (is_needed or session.inner or any(variable.role is Role.CHECK for variable in session.stand_ins)):
@@ -126,6 +127,8 @@ def run_captured(site: Site, variables: Variables, device: torch.device, trip: S
     try:
         with _context.setting(programs=None, after_break=False, lowered=True):  # Like any trip apart, it is not kept.
             results = switch(torch.zeros((), dtype=torch.int64, device=device), [side])
+    except Appends:
+        raise
     except (Unrollable, HopCompatError):
         return False
     _take(variables, notes, results, is_padding=False)
@@ -151,6 +154,8 @@ def _traced_side(
     """Each variable that some side changes, and what this one adds to lists, with zeros for what it lacks."""
     before, lists = variables.state(site.carried), variables.lists
     around = outcomes.current.copies
+    if not outcomes.current.in_trip:
+        outcomes.current.reached = aliases.active_session().scope.names
     with variables.restoring(), outcomes.setting(in_block=True, ties=[], copies=objects.Copies()):
         variables.record(lists, before)
         if side is not None:

@@ -166,6 +166,11 @@ class Items:
         self.is_shared = True
         return self.parts
 
+    def held(self) -> list[Any]:
+        """The items that the user's code may hold too. `whole` copies them."""
+        lent = [item.tensors for part in self.parts if type(part) is Segment for item, _ in part.lent.values()]
+        return [*lent, *(part for part in self.parts if type(part) is not Segment)]
+
     def whole(self) -> Segment | None:
         """All items as one segment, if some are in a segment and all have one type."""
         with contextlib.suppress(Unrollable):

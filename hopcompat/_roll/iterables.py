@@ -17,7 +17,7 @@ from hopcompat._operators.routing import differs_by_lane
 from hopcompat._roll.items import Items, plain
 from hopcompat._roll.layers import layers_of
 from hopcompat._roll.listed import listed
-from hopcompat._roll.sequences import Count, Counted, Range, Rows, Zip, at_least_zero, rows_of
+from hopcompat._roll.sequences import Count, Counted, Range, Rows, Zip, at_least_zero, rows_of, smaller
 from hopcompat._roll.wrappers import wrapped
 from hopcompat._trace.numbers import Number
 
@@ -95,6 +95,18 @@ def _pieces(tensor: Tensor, size: Any, dim: int) -> Rows | None:
     if statically_known_true(length == 0):  # It has one piece.
         return None
     return rows_of(tensor.unsqueeze(dim + 1) if size == 1 else tensor.unflatten(dim, (length // size, size)), dim)
+
+
+def sliced(value: Any, start: Any, stop: Any) -> Any:
+    """`value[start:stop]`. Export would assume of a view with a dynamic length that it has neither 0 rows nor 1."""
+    rows = rows_of(value) if isinstance(value, Tensor) and {type(start), type(stop)} <= {int, type(None)} else None
+    if rows is None or type(length := rows.count) is int:
+        return value[start:stop]
+    first, end = (
+        default if bound is None else at_least_zero(length + bound) if bound < 0 else smaller(length, bound)
+        for bound, default in ((start, 0), (stop, length))
+    )
+    return Rows(rows.packed, Range(first, 1, at_least_zero(end - first)))
 
 
 def _enumerate(iterable: Any, start: Any = 0) -> Iterable[Any]:

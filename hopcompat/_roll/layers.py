@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from hopcompat import _compat
+from hopcompat import _compat, _trees
 from hopcompat._operators import layers as stacks
 from hopcompat._roll import aliases, objects, outcomes
 from hopcompat._roll.items import Items
@@ -122,4 +122,4 @@ class _Trip:
 
 def _has_containers(packed: Packed) -> bool:
     value = packed.form.around([Tensor] * len(packed.form.leaves))
-    return any(not isinstance(node, tuple) for node in objects.containers(value))
+    return any(not isinstance(node, tuple) for node in _trees.containers(value))

@@ -13,22 +13,24 @@ from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.utils import checkpoint
 
-from hopcompat import _compat, _context
+from hopcompat import _compat, _context, _trees
 from hopcompat._assertions import ensure
 from hopcompat._compat.transforms import in_vmap
 from hopcompat._errors import SetupError
 from hopcompat._operators.routing import device_of, lowers
 from hopcompat._roll import branches, iterables, layers, outcomes, plans, python_loops, slices, surroundings
 from hopcompat._roll.attempts import Attempt
-from hopcompat._roll.items import plain
+from hopcompat._roll.items import Reads, plain
 from hopcompat._roll.layers import Layers
 from hopcompat._roll.packing import Differs
-from hopcompat._roll.plans import Plan
+from hopcompat._roll.plans import Finder, Plan
 from hopcompat._roll.sequences import Counted, Range
 from hopcompat._roll.sites import LONG, Site, sites
+from hopcompat._roll.surroundings import Surroundings
 from hopcompat._roll.trips import Body
 from hopcompat._roll.variables import Variables
 from hopcompat._roll.wrappers import Diverged
+from hopcompat._staging.assignments import Appends
 from hopcompat._state.numbers import as_tensor
 from hopcompat._trace import deadline
 from hopcompat._trace.numbers import Number
@@ -62,6 +64,8 @@ class _Loop:
         self._variables, self._device = Variables(site, body, _CPU), _CPU
         self._done = 0
         self._repeats = 0  # how much output the trips after those have made already, in a run that failed
+        self._is_outermost = current_session() is None
+        self._is_undone = True  # whether a peeled trip that fails leaves all as it was
         self._listens = False  # whether host calls can reach this loop
 
     @property
@@ -142,8 +146,11 @@ class _Loop:
             error = failed.error
         else:
             return None
+        finally:
+            reached, outcomes.current.reached = outcomes.current.reached, outcomes.current.outside
+        find = Finder(self._body, reached)
         try:
-            amended = plans.amended(plan, error, self._body, self._done, self._may_start_from_zeros)
+            amended = plans.amended(plan, error, find, self._done, self._may_start_from_zeros)
             if amended.may_raise and self._ends_on_tensor and _compat.is_tracing():
                 raise error
             return amended._replace(cause=outcomes.cause_of(error)) if self._repeats and not amended.cause else amended
@@ -151,10 +158,14 @@ class _Loop:
             del error  # Its frames hold this one.
 
     def _step_by_plan(self, plan: Plan) -> None:
+        around = plan.surroundings if _compat.is_exporting() and self._is_outermost else Surroundings()
         try:
-            if self._peel(plan.peeled):
-                return
-        except Diverged as error:
+            with surroundings.standing_in(around, self._body, self._sequence, listens=False):
+                if self._peel(plan.peeled):
+                    return
+        except (Diverged, Appends, Reads) as error:
+            if not self._is_undone or not self._is_failure(error, plan):
+                raise
             raise _Failed(error) from None
         loop = self._site, self._body, self._sequence, self._finders, self._variables, self._device
         attempt = Attempt(*loop, plan, self._ends_on_tensor, self._done, self._listens)
@@ -187,6 +198,8 @@ class _Loop:
 
     def _is_failure(self, error: BaseException, plan: Plan) -> bool:
         """Whether it is this loop's to deal with. `checkpoint` ends a recomputation with an exception."""
+        if isinstance(error, Appends) and outcomes.current.in_trip:  # A list that outlives that trip is its loop's.
+            return not any(id(held) in outcomes.current.outside for _, held in error.lists)
         if not isinstance(error, Exception):
             return plans.is_addressed(plan, error, self._listens)
         return not isinstance(error, (Warning, SetupError)) and type(error).__module__ != checkpoint.__name__
@@ -194,7 +207,7 @@ class _Loop:
     def _start_wrappers(self) -> None:
         """Where no host call can take their items trip by trip, all are taken now."""
         for wrapper in self._sequence.wrappers:
-            may_stop = self._site.going is not None and not _compat.is_exporting() and not outcomes.is_only_listing()
+            may_stop = self._site.going is not None and not outcomes.makes_no_output()
             if not self._listens and may_stop:
                 raise Diverged(f"It is over a {type(wrapper.owner).__name__} and may end early.")
             wrapper.take(min(1, wrapper.count) if self._listens else self._sequence.count)
@@ -236,18 +249,21 @@ class _Loop:
             self._require(as_tensor(count, _CPU) > self._done)
         item = self._sequence.at(self._done)
         may_capture = _compat.is_exporting() or in_vmap()
-        if may_capture and current_session() is None and not branches.is_traced(flag):
+        if may_capture and self._is_outermost and not branches.is_traced(flag):
             trip = functools.partial(self._body, item, None)
             if branches.run_captured(self._site, self._variables, self._device, trip):
                 return
+        self._is_undone = branches.is_traced(flag)
         try:
             with _right_batch_norm(self._device):
                 self._step(flag, item)
         except Differs:
             if not branches.is_traced(flag):
                 raise
+            self._is_undone = False
             self._require(flag)
             self._body(item, None)
+        self._is_undone = True
 
     def _require(self, condition: Any) -> None:
         ensure(
@@ -274,12 +290,18 @@ class _Loop:
         self._in_python(python_loops.watched(self._site, items, cause, lambda: [self._body]))
 
     def _fall_back(self, plan: Plan, rest: Iterable[Any]) -> None:
-        def report() -> None:
-            if plan.is_quiet and not branches.is_traced(self._going):
-                outcomes.note(self._site, None, plan.cause or "")
-            else:
-                outcomes.stays_python(self._site, plan.cause or "", self._ends_on_tensor)
+        """A loop that turns out to compute no tensor, as one over sizes does, is not worth a warning."""
+        site, cause = self._site, plan.cause or ""
+        values = [self._variables[name] for name in site.carried]
+        has_tensors = bool(self._sequence.tensors()) or any(isinstance(v, Tensor) for v in _trees.leaves(values))
+        is_sure = not plan.is_quiet and (has_tensors or self._ends_on_tensor)
+        watch = None if is_sure or plan.is_quiet else python_loops.Watch.of(site, lambda: [self._body])
 
+        def report() -> None:
+            if is_sure or branches.is_traced(self._going):
+                outcomes.stays_python(site, cause, self._ends_on_tensor)
+
+        outcomes.note(site, None, cause)
         with outcomes.setting(repeats=self._repeats) if self._repeats else contextlib.nullcontext():
             if plan.may_raise:
                 self._in_python(rest)
@@ -287,6 +309,8 @@ class _Loop:
             else:
                 report()
                 self._in_python(rest, after_each=report)  # A trip may show that a tensor decides on the end.
+        if watch is not None:
+            watch.report(cause)
 
 
 class _Failed(Exception):

@@ -17,6 +17,7 @@ from hopcompat._roll.sites import Notes, Site
 from hopcompat._roll.variables import shown
 from hopcompat._staging import identity
 from hopcompat._trace.numbers import Number, kind_of
+from hopcompat._trees import containers
 
 
 class Shared(Unrollable):
@@ -28,12 +29,6 @@ class Shared(Unrollable):
     def __init__(self, name: str, position: int = 0) -> None:
         super().__init__(f"It changes `{name}` in place.")
         self.name, self.position = name, position
-
-
-def containers(value: object) -> list[object]:
-    """Those in a tree, each before what it holds."""
-    children = _trees.children(value)
-    return [] if children is None else [value, *(inner for child in children for inner in containers(child))]
 
 
 def _mutable(value: object) -> list[object]:

@@ -6,13 +6,14 @@ import contextlib
 import threading
 import warnings
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
 
 from hopcompat import _compat
 from hopcompat._compat.transforms import in_vmap
+from hopcompat._context import switches
 from hopcompat._errors import HopCompatError, TraceError, warn
 from hopcompat._roll.sites import Growing, Policy, Site
 from hopcompat._state.paths import Slot
@@ -26,7 +27,6 @@ class Outcome:
     line: str
     operator: str | None  # that it became, or None if it stays Python
     detail: str = ""
-    has_failed: bool = field(default=False, repr=False, compare=False)  # whether it was to be rolled, and is not
 
 
 class _Current(threading.local):
@@ -43,6 +43,7 @@ class _Current(threading.local):
         self.has_rolled = False  # whether it has met a rolled function
         self.decides = True  # whether a condition on constant tensors may be decided while tracing
         self.reached: dict[int, str] = {}  # by id, the names of all that the latest traced trip could reach
+        self.outside: dict[int, str] = {}  # the same for the trip that is being traced
         # The lists outside the running loops that their trips add to: each with its places, and by its id
         self.outer: dict[str, tuple[Growing, list[Slot]]] = {}
         self.hidden: dict[int, Growing] = {}
@@ -86,15 +87,20 @@ def is_only_listing() -> bool:
     return current.is_tracing_all and not current.in_trip
 
 
+def makes_no_output() -> bool:
+    """Whether what is being traced will not run in this call."""
+    return current.is_tracing_all or _compat.is_exporting() or switches.export is not None
+
+
 def drops_output() -> None:
     if current.outcomes is None and "output" not in current.policy.warned:
         current.policy.warned.add("output")
         warn("The exported program will not print, log or warn as this loop does.")
 
 
-def note(site: Site, operator: str | None, detail: str = "", has_failed: bool = False) -> None:
+def note(site: Site, operator: str | None, detail: str = "") -> None:
     if current.outcomes is not None:
-        current.outcomes[site] = Outcome(site.kind, site.line, operator, detail, has_failed)
+        current.outcomes[site] = Outcome(site.kind, site.line, operator, detail)
 
 
 def cause_of(error: BaseException) -> str:
@@ -108,7 +114,7 @@ def stays_python(site: Site, cause: str, ends_on_tensor: bool = False) -> None:
     if ends_on_tensor or current.policy.strict:
         need = "its end depends on a tensor" if ends_on_tensor else "of `strict=True`"
         raise NotRolled(f"The loop at {site.line} must be rolled, because {need}, but it cannot be.\n{cause}")
-    note(site, None, cause, has_failed=True)
+    note(site, None, cause)
     if current.outcomes is None and site.line not in current.policy.warned:
         filename, _, number = site.line.rpartition(":")
         warnings.warn_explicit(

@@ -15,7 +15,7 @@ from typing import Any, NoReturn
 
 from torch import Tensor
 
-from hopcompat import _compat, _trees
+from hopcompat import _trees
 from hopcompat._context import switches
 from hopcompat._roll import outcomes, texts
 from hopcompat._roll.packing import Unrollable
@@ -77,13 +77,14 @@ def _is_sink(owner: object, method: str) -> bool:
     has_stream = any(isinstance(value, io.TextIOBase) for value in getattr(owner, "__dict__", {}).values())
     if not has_stream and not all(callable(getattr(kind, name, None)) for name in ("update", "close")):
         return False
-    return isinstance(owner, type) or not holds_tensors(owner)
+    return isinstance(owner, type) or all(id(t) in Snapshot(wrapped_by(owner)).names for t in Snapshot([owner]).tensors)
 
 
-def holds_tensors(*roots: object) -> bool:
-    """Beside those that the running loop is over."""
-    items = set(map(id, Snapshot([outcomes.current.items]).tensors))
-    return not items.issuperset(map(id, Snapshot(roots).tensors))
+def wrapped_by(sink: object) -> list[object]:
+    """The tensors, and lists of them, whose items a bar may yield."""
+    held = getattr(sink, "__dict__", {}).values() if hasattr(type(sink), "__iter__") else ()
+    tensors = [part for part in held if isinstance(part[0] if type(part) is list and part else part, Tensor)]
+    return [*tensors, *outcomes.current.items]
 
 
 def _for_a_sink(owner: object, function: Callable[..., object]) -> Callable[..., object]:
@@ -130,7 +131,7 @@ def _emit(function: Any, /, *arguments: object, **options: object) -> None:
             channel.count.add_(1)
     elif not texts.is_deferring():
         _unless_repeated(_Place.of(sys._getframe(1)), function, arguments, options)
-    elif _compat.is_exporting() or outcomes.current.is_tracing_all:
+    elif outcomes.makes_no_output():
         outcomes.drops_output()
     elif not _has_listener():
         raise Unrollable("It prints, logs or warns, which a graph cannot do here. Do that after the loop.")

@@ -44,6 +44,7 @@ class Plan(NamedTuple):
     zeros: dict[object, dict[str, Type]] | None = None
     surroundings: Surroundings = Surroundings()
     repeated: tuple[tuple[str, str], ...] = ()  # each list that gets a shared variable's very tensor on every trip
+    bounds_index: bool = False  # whether a trace is told the index's last value, which ties it to one length
     decides: bool = True  # whether a condition on constant tensors may be decided while tracing
     cause: str | None = None  # why it stays Python
     is_quiet: bool = False
@@ -79,6 +80,13 @@ def for_next_call(failed: Plan) -> Plan:
     )
 
 
+class Finder(NamedTuple):
+    """Where to look for an object that a trace has met."""
+
+    body: Body
+    reached: dict[int, str]  # by id, the names of all that it could reach
+
+
 def is_addressed(plan: Plan, signal: BaseException, is_outermost: bool) -> bool:
     """Whether this loop is the one to answer a signal, which passes all others."""
     if isinstance(signal, Reads):
@@ -88,32 +96,32 @@ def is_addressed(plan: Plan, signal: BaseException, is_outermost: bool) -> bool:
     return (isinstance(signal, Wanted) and is_outermost) or (isinstance(signal, Passed) and not _compat.is_tracing())
 
 
-def _with_surroundings(plan: Plan, error: BaseException, body: Body) -> Surroundings | None:
+def _with_surroundings(plan: Plan, error: BaseException, find: Finder) -> Surroundings | None:
     """Those that the error asks for, if they can be had."""
-    known, reached = plan.surroundings, outcomes.current.reached
+    known = plan.surroundings
     if isinstance(error, Moved):
         return Surroundings()
     if isinstance(error, Reads):
         return known.with_list(error.growing)
     if isinstance(error, Wanted):
-        routes = () if error.sink is None else routes_to(error.sink, body, reached)
+        routes = () if error.sink is None else routes_to(error.sink, *find)
         known = known.with_sink(routes) if routes else known
         is_new = bool(routes) or (error.sink is None and known.actions is None)
         return known.with_channel() if is_new and len(known.sinks) <= _MOST_OBJECTS else None
     if not isinstance(error, Appends):
         return None
     for name, held in error.lists:
-        name = f"{reached.get(id(held), name)}[:]"  # No variable has such a name.
-        routes = routes_to(held, body, reached)
+        name = f"{find.reached.get(id(held), name)}[:]"  # No variable has such a name.
+        routes = routes_to(held, *find)
         if not routes or name in outcomes.current.outer or any(name == growing.name for growing, _ in known.lists):
             return None
         known = known.with_list(Growing(name), routes)
     return known
 
 
-def amended(plan: Plan, error: BaseException, body: Body, done: int, may_start_from_zeros: bool) -> Plan:
+def amended(plan: Plan, error: BaseException, find: Finder, done: int, may_start_from_zeros: bool) -> Plan:
     """The plan to try once `plan` has failed with `error`, after `done` trips."""
-    if (surroundings := _with_surroundings(plan, error, body)) is not None:
+    if (surroundings := _with_surroundings(plan, error, find)) is not None:
         return plan._replace(surroundings=surroundings)
     if isinstance(error, Wanted):
         return plan._replace(cause="It makes output with an object that is new on each trip. Make it once.")
@@ -121,6 +129,8 @@ def amended(plan: Plan, error: BaseException, body: Body, done: int, may_start_f
         return plan._replace(cause="Tracing it takes too long. With `strict=True` there is no limit.")
     if isinstance(error, NotConstant):
         return plan._replace(decides=False)
+    if isinstance(error, outcomes.NotRolled) and not plan.bounds_index:
+        return plan._replace(bounds_index=True)
     if isinstance(error, Repeats):
         return plan._replace(repeated=(*plan.repeated, error.pair))
     if isinstance(error, Shared) and error.position:

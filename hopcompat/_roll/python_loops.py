@@ -17,32 +17,49 @@ from hopcompat._roll.sites import LONG, MANY_LAYERS, Site, sites
 from hopcompat._state.snapshot import Snapshot
 
 T = TypeVar("T")
+Roots = Callable[[], Iterable[object]]  # gives all that a trip can reach
 
 
-def watched(site: Site, items: Iterable[T], cause: str, roots: Callable[[], Iterable[object]]) -> Iterable[T]:
-    """`items`. The trip that makes the loop a long one is watched. `roots` gives all that a trip can reach."""
+class Watch:
+    """Notices whether the trips that follow make or write a tensor."""
+
+    def __init__(self, site: Site, roots: Roots, item: object = None) -> None:
+        self._site, self._roots, self._before = site, roots, _tensors([item, *roots()])
+
+    @classmethod
+    def of(cls, site: Site, roots: Roots) -> Watch | None:
+        return None if _is_known(site) else cls(site, roots)
+
+    def report(self, cause: str) -> None:
+        changed = [tensor for key, tensor in _tensors(self._roots()).items() if key not in self._before]
+        self._before.clear()
+        if not changed:
+            outcomes.current.policy.harmless.add(self._site)
+        elif lowers(device_of(changed, ())):
+            outcomes.stays_python(self._site, cause)
+
+
+def _is_known(site: Site) -> bool:
+    policy = outcomes.current.policy
+    return site in policy.harmless or site.line in policy.warned
+
+
+def watched(site: Site, items: Iterable[T], cause: str, roots: Roots) -> Iterable[T]:
+    """`items`. The trip that makes the loop a long one is watched."""
     outcomes.note(site, None, cause)
-    is_known = site in outcomes.current.policy.harmless or site.line in outcomes.current.policy.warned
     is_short = type(items) in (list, tuple, range, dict, str) and len(items) < LONG  # type: ignore[arg-type]
-    return items if is_known or is_short else _watching(site, items, cause, roots)
+    return items if is_short or _is_known(site) else _watching(site, items, cause, roots)
 
 
-def _watching(site: Site, items: Iterable[T], cause: str, roots: Callable[[], Iterable[object]]) -> Iterator[T]:
+def _watching(site: Site, items: Iterable[T], cause: str, roots: Roots) -> Iterator[T]:
     rest = iter(items)
     for number, item in enumerate(rest, 1):
         is_layer = any(isinstance(part, nn.Module) for part in (item if isinstance(item, tuple) else (item,)))
-        if number < (MANY_LAYERS if is_layer else LONG):
-            yield item
-            continue
-        before = _tensors([item, *roots()])
+        watch = Watch(site, roots, item) if number >= (MANY_LAYERS if is_layer else LONG) else None
         yield item
-        changed = [tensor for key, tensor in _tensors(roots()).items() if key not in before]
-        if changed and lowers(device_of(changed, ())):
-            outcomes.stays_python(site, cause)
-        elif not changed:
-            outcomes.current.policy.harmless.add(site)
-        del before, changed
-        break
+        if watch is not None:
+            watch.report(cause)
+            break
     yield from rest
 
 
@@ -83,4 +100,4 @@ def unconverted_trips(number: int) -> Iterator[bool]:
 
 def _variables_of_caller() -> list[object]:
     """Those of the loop that is asking `_watching` for an item."""
-    return list(sys._getframe(2).f_locals.values())
+    return list(sys._getframe(3).f_locals.values())

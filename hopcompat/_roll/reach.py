@@ -7,7 +7,7 @@ import functools
 import importlib
 import inspect
 from collections.abc import Callable
-from types import CellType, CodeType, FunctionType, MethodType
+from types import BuiltinFunctionType, CellType, CodeType, FunctionType, MethodType
 from typing import Any, TypeVar
 
 import torch
@@ -33,7 +33,6 @@ _HIGHER_ORDER = ("hopcompat._operators", "torch._functorch", "torch.utils.checkp
 # This part of torch has loops that end on a tensor, and calls back the methods of the user's subclasses.
 _DISTRIBUTIONS = "torch.distributions."
 _ASYNC = inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
-_APPLY = vars(torch.autograd.Function)["apply"].__func__
 # By the id of the original code, which is kept alive: the converted code, or why there is none
 _conversions: dict[int, tuple[CodeType, CodeType | NoSource]] = {}
 
@@ -47,6 +46,12 @@ def reach(function: Any) -> Any:
         if _has_own_loops(function) or _hands_on(function):
             return _function(function)
         return functools.partial(_with_reached, function) if _takes_functions(function) else function
+    if (
+        kind in (MethodType, BuiltinFunctionType)
+        and getattr(function, "__name__", "") == "apply"
+        and _is_users_function(function.__self__)
+    ):
+        return _reached_function(function.__self__).apply
     if kind is MethodType:
         return _method(function)
     if (substitute := substitutes.of(function)) is not None:
@@ -56,8 +61,8 @@ def reach(function: Any) -> Any:
     if isinstance(function, type):
         return functools.partial(_construct, function) if _has_plain_constructor(function) else function
     call = getattr(kind, "__call__", None)  # noqa: B004
-    if type(call) is FunctionType and _has_own_loops(call):
-        return MethodType(_function(call), function)
+    if type(call) is FunctionType and _has_own_loops(inspect.unwrap(call)):
+        return MethodType(reach(call), function)
     return MethodType(_function(MODULE_CALL), function) if _holds_users_code(function) else function
 
 
@@ -115,8 +120,6 @@ def _may_loop_over_tensors(code: CodeType) -> bool:
 
 def _method(method: MethodType) -> Any:
     inner, owner = method.__func__, method.__self__
-    if inner is _APPLY and isinstance(owner, type) and is_users(owner.__module__) and current_session() is None:
-        return _reached_function(owner).apply
     is_container = getattr(inner, "__name__", "") == "forward" and _holds_users_code(owner)
     new = _function(inner) if is_container and type(inner) is FunctionType else reach(inner)
     return method if new is inner else MethodType(new, owner)
@@ -135,6 +138,12 @@ def _construct(kind: type[T], /, *arguments: object, **options: object) -> T:
     instance = object.__new__(kind)
     reach(kind.__init__)(instance, *arguments, **options)
     return instance
+
+
+def _is_users_function(kind: object) -> bool:
+    """Whether it is an `autograd.Function` of the user's, outside any body. A trace deals with one inside."""
+    is_function = isinstance(kind, type) and issubclass(kind, torch.autograd.Function)
+    return is_function and is_users(kind.__module__) and current_session() is None
 
 
 @functools.lru_cache(maxsize=256)
@@ -169,7 +178,7 @@ def _as_now(function: Callable[..., T]) -> Callable[..., T]:
 
 def _has_own_loops(function: FunctionType) -> bool:
     """Whether its loops and `if`s are to be converted."""
-    module = str(function.__globals__.get("__name__"))
+    module = str(getattr(function, "__globals__", {}).get("__name__", "builtins"))
     return is_users(module) or module.startswith(_DISTRIBUTIONS)
 
 

@@ -8,6 +8,7 @@ from typing import Any
 from hopcompat._roll import iterables, substitutes
 from hopcompat._roll.branches import branch, holds, negated, truth
 from hopcompat._roll.items import Items, Recording, backwards, plain
+from hopcompat._roll.iterables import sliced
 from hopcompat._roll.loops import iterate, repeat
 from hopcompat._roll.objects import distinct, identical
 from hopcompat._roll.python_loops import unconverted, unconverted_trips
@@ -35,6 +36,7 @@ __all__ = [
     "plain",
     "reach",
     "repeat",
+    "sliced",
     "source",
     "statement",
     "truth",

@@ -108,7 +108,10 @@ class Rows(Counted):
 
     packed: Packed
     positions: Range
-    are_items: bool = False  # whether the rows stand for the items of a list
+    held: list[object] | None = None  # If the rows stand for a list's items, those that the user's code may hold.
+
+    def __post_init__(self) -> None:
+        self.are_items = self.held is not None
 
     @property
     def count(self) -> Count:  # type: ignore[override]
@@ -122,17 +125,17 @@ class Rows(Counted):
         return self.packed.map(functools.partial(_taken, self.positions.of(positions)))
 
     def reversed(self) -> Rows:
-        return Rows(self.packed, self.positions.reversed(), self.are_items)
+        return Rows(self.packed, self.positions.reversed(), self.held)
 
     def first(self, count: Count) -> Rows:
-        return Rows(self.packed, self.positions.first(count), self.are_items)
+        return Rows(self.packed, self.positions.first(count), self.held)
 
     def tensors(self) -> list[Tensor]:
         return list(self.packed.tensors)
 
     @property
     def sources(self) -> list[object]:
-        return list(self.packed.tensors)
+        return [*self.packed.tensors, *[self.held] * bool(self.held)]
 
     def rest(self, position: int) -> Iterator[Any]:
         """Backward through `unbind` is linear in the length."""
@@ -197,7 +200,7 @@ class Zip(Counted):
         return zip(*[part.rest(position) for part in self.parts])
 
 
-def least_index(sequence: Counted | None, position: int) -> int | None:
+def rising_index(sequence: Counted | None, position: int) -> int | None:
     """The value at this position of the number that an item is or begins with, if that rises from trip to trip."""
     sequence = sequence and (sequence.part([0]) or sequence.part([]))
     rises = isinstance(sequence, Range) and type(sequence.start) is type(sequence.step) is int and sequence.step > 0
@@ -212,7 +215,9 @@ def smaller(a: Count, b: Count) -> Count:
 
 def at_least_zero(count: Count) -> Count:
     if type(count) is Number:
-        return Number(count.tensor.clamp(min=0), count.name)
+        clamped = Number(count.tensor.clamp(min=0), count.name)
+        clamped.most = None if count.most is None else max(count.most, 0)
+        return clamped
     return count if statically_known_true(count >= 0) else torch.sym_max(count, 0)
 
 
@@ -222,5 +227,5 @@ def rows_of(value: object, dim: int = 0) -> Rows | None:
         rows = value.movedim(dim, 0) if dim else value
         return None if value.is_nested else Rows(Packed([rows], BARE_TENSOR), Range(0, 1, rows.shape[0]))
     if isinstance(value, Items) and value.has_segments and (segment := value.whole()) is not None:
-        return Rows(segment.rows, Range(0, 1, segment.length), are_items=True)
+        return Rows(segment.rows, Range(0, 1, segment.length), value.held())
     return None

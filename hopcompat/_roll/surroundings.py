@@ -70,7 +70,7 @@ def standing_in(known: Surroundings, body: Callable[..., object], sequence: Coun
     """An attempt to roll the loop runs in here. With `listens` it is the outermost, and can make output."""
     lists = [(growing, *_held(routes, body)) for growing, routes in known.lists]
     sinks = [(stand_in, *_held(routes, body)) for stand_in, routes in known.sinks]
-    if any(type(held) is not list for _, held, _ in lists):
+    if any(type(held) not in (list, Items) for _, held, _ in lists):
         raise Moved
     state, settings = outcomes.current, dict[str, object]()
     with contextlib.ExitStack() as stack:
@@ -83,7 +83,8 @@ def standing_in(known: Surroundings, body: Callable[..., object], sequence: Coun
             settings["outer"] = state.outer | {growing.name: (growing, slots) for growing, _, slots in lists}
             settings["hidden"] = state.hidden | {id(held): growing for growing, held, _ in lists}
         for growing, held, slots in lists:
-            stack.enter_context(_collecting(growing, held, slots))  # type: ignore[arg-type]
+            if type(held) is list:  # Otherwise an export has left its stand-in there.
+                stack.enter_context(_collecting(growing, held, slots))
         for stand_in, held, slots in sinks:
             for slot in slots:
                 slot.set(stand_in)
@@ -115,7 +116,7 @@ def _private(sinks: Sequence[object], sequence: Counted, lists: Sequence[object]
     """All that the bars and wrappers can change. Their code runs beside the graph, which must not depend on it."""
     owners = [*sinks, *(wrapper.owner for wrapper in sequence.wrappers)]
     roots = [*sinks, *(root for wrapper in sequence.wrappers for root in wrapper.roots)]
-    items = Snapshot(sequence.sources).names
+    items = Snapshot([*sequence.sources, *(part for sink in sinks for part in output.wrapped_by(sink))]).names
     reached = [value for value in Snapshot(roots).objects if id(value) not in items]
     private = {
         id(value): value for value in reached if paths.children(value) and not isinstance(value, _UNCHANGING_TOO)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import io
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -61,6 +63,7 @@ class Trip:
     private: tuple[str, ...] = ()  # the variables that start as zeros of ours
     blanks: dict[str, object] = field(default_factory=dict)  # the true first values of variables that start as zeros
     least_index: int | None = None  # once trips have been peeled
+    most_index: int | None = None  # if a loop inside needs a bound for the list that it fills
     count: Tensor | None = None  # of the host calls, if this is the outermost loop and makes any
     advances: bool = False  # whether each trip takes an item from wrappers
     repeated: tuple[tuple[str, str], ...] = ()  # each list that gets a shared variable's very tensor on every trip
@@ -72,15 +75,17 @@ class Trip:
             loop = self.site, self.body, self.device, self.lists, self.bases
             new, real = eager_trip(*loop, carry, rows["item"], begin)
             return new, {key: value for key, value in real.items() if key[0] not in dict(self.repeated)}
-        outcomes.current.reached = aliases.active_session().scope.names
+        names = aliases.active_session().scope.names
+        outcomes.current.reached = names
         if self.blanks:
             self._check_blanks(carry, rows)
         variables = Variables(self.site, self.body, self.device)
-        with variables.restoring(), outcomes.setting(in_trip=True, ties=[], copies=objects.Copies()):
+        with variables.restoring(), _in_trip():
             before = self._start(variables, carry)
             start = objects.Start({name: before[name] for name in carry if name in self.site.carried})
             versions = {name: [*map(_compat.version, packed.tensors)] for name, packed in carry.items()}
             self._run(variables, rows)
+            _refuse_iterators(variables, may_write=False)  # A file that it writes has a stand-in.
             after = variables.state(self.site.carried)
             new = {name: self._next(variables, name, carry[name], after) for name in carry}
             written = [name for name in carry if versions[name] != [*map(_compat.version, carry[name].tensors)]]
@@ -102,7 +107,7 @@ class Trip:
             raise SharesSlice("It reaches a tensor that it assigns by rows.")
         self._require_tensors(carry, rows["item"])
         if self.notes is None:
-            surroundings.check_trip(outcomes.current.reached)
+            surroundings.check_trip(names)
         outputs = [_outputs(name, joined(segments[name], name), added[name][-1], after) for name in segments]
         return new, {key: packed for values in outputs for key, packed in values.items()}
 
@@ -119,7 +124,7 @@ class Trip:
     def results(self, carry: State, rows: Values, start: Mapping[str, object]) -> Values:
         """All that a trip gives, of whatever types, if some variables `start` with other values."""
         variables = Variables(self.site, self.body, self.device)
-        with variables.restoring(), outcomes.setting(in_trip=True, ties=[], copies=objects.Copies()):
+        with variables.restoring(), _in_trip():
             self._start(variables, carry)
             for name, value in start.items():
                 variables[name] = value
@@ -146,16 +151,18 @@ class Trip:
         site, uses = self.site, list[Use | None]()
         for name, packed in carry.items():
             is_in_object = packed.form.structure is not None and packed.form.structure.type is not tuple
+            can_change = is_in_object and not isinstance(packed.form.around([None] * len(packed.form.leaves)), tuple)
             use = Use(
                 name in site.read_after,
                 name in site.written_later or (is_in_object and name in site.changed_later),
                 name in site.with_other_names,
                 name in self.private,
-                is_in_object and not issubclass(packed.form.structure.type, tuple),
+                can_change,
             )
             is_variable = name in site.carried and not name.startswith(FLAG)
             uses += [use if is_variable and kind == TENSOR else None for kind in packed.form.kinds]
-        return References(tuple(uses), site.writes_others_later, self.settled, self.makes_a_trip)
+        writes_others = site.writes_others_later or not site.written_later.isdisjoint(self.shared)
+        return References(tuple(uses), writes_others, self.settled, self.makes_a_trip)
 
     def _check_blanks(self, carry: State, rows: Values) -> None:
         variables = Variables(self.site, self.body, self.device)
@@ -168,9 +175,7 @@ class Trip:
             raise Differs("Its first trip is not that from zeros.")
 
     def _start(self, variables: Variables, carry: State) -> dict[str, Any]:
-        for name, value in variables.every().items():
-            if isinstance(value, Iterator):
-                raise Unrollable(f"It reads from the iterator `{name}`. Stack the items into a tensor before the loop.")
+        _refuse_iterators(variables, may_write=True)
         variables.record(self.lists, {})
         variables.assign(carry)
         for growing in self.lists:
@@ -184,7 +189,8 @@ class Trip:
                 wrappers.begin_trip()
             item = unpack(rows["item"], "the loop's index")
             if self.least_index is not None:
-                (item[0] if type(item) is tuple else item).least = self.least_index
+                index = item[0] if type(item) is tuple else item
+                index.least, index.most = self.least_index, self.most_index
             self.body(item, slices)
 
         flags = [variables[self.site.going]] if self.may_be_skipped and self.site.going else []
@@ -225,6 +231,22 @@ class Trip:
             return
         if not any(variable.role in (Role.CAPTURED, Role.REBOUND) for variable in aliases.active_session().stand_ins):
             raise HasNoTensors("It reads no tensor.")
+
+
+def _refuse_iterators(variables: Variables, may_write: bool) -> None:
+    """Before a trip, a file may be there to be written. After it, only files are of interest."""
+    for name, value in variables.every().items():
+        if isinstance(value, io.IOBase):
+            is_read = not value.closed and (not value.writable() if may_write else value.readable())
+        else:
+            is_read = may_write and isinstance(value, Iterator)
+        if is_read:
+            raise Unrollable(f"It reads from the iterator `{name}`. Stack the items into a tensor before the loop.")
+
+
+def _in_trip() -> contextlib.AbstractContextManager[None]:
+    outside = aliases.active_session().scope.names
+    return outcomes.setting(in_trip=True, outside=outside, ties=[], copies=objects.Copies())
 
 
 def _outputs(name: str, segment: Segment, last: object, variables: Mapping[str, object]) -> Values:

@@ -86,6 +86,7 @@ class Places:
         return [
             Use(
                 is_written_later=is_written,
+                has_other_names=True,
                 starts_private=slot in self._fillers or (slot.is_buffer and _compat.is_exporting()),
             )
             if kind == TENSOR
@@ -110,7 +111,11 @@ class Places:
             given = iter(carry[count:])
             for slot, held_type in self.carried.items():
                 slot.set(held_type.form.build(given, named(slot.name)))
+            copies = [(s, node, _trees.children(node)) for s in self.carried for node in _trees.containers(s.get())]
             new, result = function(carry[:count], x)
+            for slot, node, children in copies:
+                if [*map(id, _trees.children(node) or ())] != [*map(id, children or ())]:
+                    fail(StateError, side_effects.changed_and_replaced(slot.name))
             changes = [Change(slot.name, old, slot.get(), slot) for slot, old in before.items()]
             for slot, old in before.items():
                 slot.set(old)

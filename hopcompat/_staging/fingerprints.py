@@ -2,20 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator
+import functools
+from collections.abc import Collection, Container, Hashable, Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 from torch.fx import Graph
 from torch.fx.node import map_arg
 
-from hopcompat import _trees
+from hopcompat import _compat, _trees
 from hopcompat._ir.passes import extract, reads, zeros_node
 from hopcompat._ir.records import Branch, Loop, inputs, nested, outputs, spec
+from hopcompat._state.types import IMMUTABLE
 from hopcompat._trace.numbers import Number
 from hopcompat._trace.session import current_session
 from hopcompat._trace.variables import Role, Variable
+
+aten = torch.ops.aten
+
+_ZEROS = (aten.zero.default, aten.zeros_like.default, aten.new_zeros.default)
 
 
 class Fingerprint(NamedTuple):
@@ -23,29 +30,38 @@ class Fingerprint(NamedTuple):
     read: set[int]  # the ids of the tensors from outside that it depends on
 
 
-def fingerprint_of(values: object) -> Fingerprint:
-    """That of the running trace, so far, for `values` and for the state that it has written."""
+def fingerprint_of(values: object, given: Collection[int] = ()) -> Fingerprint:
+    """That of the running trace, so far, for `values` and for the state that it has written.
+
+    `given` has the ids of tensors that stand in for others, and that no snapshot knows.
+    """
     session = current_session()
     assert session is not None
+    known = {*session.scope.names, *given}
     leaves = [leaf.tensor if type(leaf) is Number else leaf for leaf in _trees.leaves(values)]
     with session.bookkeeping():
         results = [session.node(leaf) for leaf in leaves if isinstance(leaf, Tensor)]
         written = {v: held for v, held in session.stand_ins.items() if session.unwrap(held.tensor) is not held.start}
         results += [session.node(held.tensor) for held in written.values()]
-    given = {variable: held.node for variable, held in session.stand_ins.items()}
-    graph = _without_overwritten(extract(session.recorder.graph, [*given.values()], results))
+    nodes = {variable: held.node for variable, held in session.stand_ins.items()}
+    graph = _without_overwritten(extract(session.recorder.graph, [*nodes.values()], results))
     # In the order of their first use, which does not depend on what else the body touched
-    variables = dict(zip(inputs(graph), given))
+    variables = dict(zip(inputs(graph), nodes))
     read = list({source: None for node in graph.nodes for source in node.all_input_nodes if source in variables})
-    constants = [repr(leaf) for leaf in leaves if not isinstance(leaf, Tensor)]
-    identities = map(_identity, [*map(variables.__getitem__, read), *written])
+    constants = [
+        repr(leaf if isinstance(leaf, IMMUTABLE) else type(leaf)) for leaf in leaves if not isinstance(leaf, Tensor)
+    ]
+    identities = map(functools.partial(_identity, known), [*map(variables.__getitem__, read), *written])
     calls = *identities, *_calls(extract(graph, read, outputs(graph))), *constants
     return Fingerprint(calls, {id(variables[node].source) for node in read})
 
 
 def _without_overwritten(graph: Graph) -> Graph:
-    """A carry that no trip reads starts as zeros."""
+    """Zeros read nothing, however they are made. A carry that no trip reads starts as such."""
     graph = extract(graph, inputs(graph), outputs(graph))
+    for node in [node for node in graph.nodes if node.target in _ZEROS]:
+        with graph.inserting_before(node):
+            node.replace_all_uses_with(zeros_node(graph, spec(node)))
     for node in graph.find_nodes(op="call_function", target=nested):
         record = node.meta["record"]
         if isinstance(record, Branch):
@@ -58,8 +74,14 @@ def _without_overwritten(graph: Graph) -> Graph:
     return extract(graph, inputs(graph), outputs(graph))
 
 
-def _identity(variable: Variable) -> Hashable:
-    return id(variable.source) if variable.role is Role.CAPTURED else variable.name
+def _identity(names: Container[int], variable: Variable) -> Hashable:
+    """A tensor that the call has made from data, as `torch.from_numpy` does, is another object in each trace."""
+    if variable.role is not Role.CAPTURED:
+        return variable.name
+    if id(variable.source) in names or _compat.is_fake(variable.source):
+        return id(variable.source)
+    with _compat.outer_modes_off():
+        return repr(variable.source.tolist())
 
 
 def _calls(graph: Graph) -> Iterator[str]:

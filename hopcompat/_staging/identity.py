@@ -145,6 +145,7 @@ class _Followed:
     flow: Flow
     written: set[int]
     items: list[frozenset[Origin]]
+    through_copies: set[int]  # the carries that Python may write where the trace writes a copy
 
 
 class Identities:
@@ -230,7 +231,9 @@ class Identities:
         written = {i for i, start in enumerate(held) if session.unwrap(start.tensor) is not start.start}
         if self._call.repeats:
             flow = _with_whole_views(flow, written | flow.upstream(written), outputs, frame.starts)
-        return _Followed(frame, outputs, flow, written, [possible(item.tensor) for item in frame.items])
+        copies = [result for result, _ in frame.candidates.values() if _compat.version(result) and session.owns(result)]
+        through = {origin.number for result in copies for origin in possible(result) if origin.kind == "start"}
+        return _Followed(frame, outputs, flow, written, [possible(item.tensor) for item in frame.items], through)
 
     def _from_outside(self, tensor: Tensor) -> Origin:
         if not any(other is tensor for other in self._outside):
@@ -353,6 +356,15 @@ class Identities:
         call, flow, names = self._call, run.flow, self._call.carry_names
         reached = {carry for carry in run.written | flow.upstream(run.written) if self._uses[carry]}
         cyclic = reached & self._cyclic(run)
+        for carry in sorted(run.through_copies) if call.references is not None else ():
+            if carry >= len(call.carry) - call.rebound and self._is_visible(carry):
+                _refuse_write(names[carry])
+        with _compat.disable_torch_function():
+            state = {_compat.storage_of(v.source) for v in captured.traces[0].written if v.role is Role.CAPTURED}
+            moving = {Origin("outside", i) for i, t in enumerate(self._outside) if _compat.storage_of(t) in state}
+        for carry, use in enumerate(self._uses):
+            if use and flow.exact[carry].kind == "fresh" and flow.possible[carry] & moving:
+                _refuse_write(names[carry])
         for carry in sorted(reached):
             others = [i for i, use in enumerate(self._uses) if i != carry and (use or i in run.written)]
             holders = [*(flow.possible[i] for i in others if carry not in run.written), *run.items]
@@ -361,7 +373,7 @@ class Identities:
                 _refuse_write(names[carry])
         is_certain = all(flow.exact[carry].kind == "start" and not flow.may_skip for carry in cyclic)
         for carry in () if is_certain else cyclic:
-            if carry < len(call.carry) - call.rebound:
+            if carry < len(call.carry) - call.rebound or (call.references is not None and self._is_visible(carry)):
                 _refuse_write(names[carry])
         chain = [carry for carry in sorted(reached - cyclic) if self._is_visible(carry)]
         trips = max((1 + len(flow.upstream([carry]) - cyclic) for carry in chain), default=0)

@@ -43,6 +43,7 @@ def _filler(like: Spec) -> Tensor:
 
 
 def _fingerprints(call: Call, values: dict[Slot, Tree], places: list[Slot]) -> list[Fingerprint]:
+    given = set(map(id, _trees.leaves(list(values.values()))))
     closure, keys, fingerprints = Snapshot(call.functions), {slot.place for slot in places}, {}
 
     def noting(position: int) -> Function:
@@ -53,7 +54,7 @@ def _fingerprints(call: Call, values: dict[Slot, Tree], places: list[Slot]) -> l
             returned = call.functions[position](carry, x)
             assigned = [slot.get() for slot, old in zip(places, before) if slot.get() is not old]
             others = [c for c in closure.restore() if c.slot is None or c.slot.place not in keys]
-            fingerprints[position] = fingerprint_of([returned, assigned, [change.after for change in others]])
+            fingerprints[position] = fingerprint_of([returned, assigned, [change.after for change in others]], given)
             return carry, None
 
         return function

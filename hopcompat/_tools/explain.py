@@ -113,7 +113,7 @@ def explain(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Explanation:
             if not outcomes.current.has_rolled:
                 raise
             lowerings, note = [], "failed"
-        needs_values = outcomes.current.has_rolled and (note or any(loop.has_failed for loop in loops.values()))
+        needs_values = outcomes.current.has_rolled and bool(note)
     if needs_values:
         with outcomes.collecting() as loops:
             lowerings, note = _run(call, closure), ""

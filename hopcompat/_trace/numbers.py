@@ -51,14 +51,16 @@ def _binary(function: Callable[[Any, Any], Any], reflected: bool = False) -> Cal
 class Number(Traced):
     """`Number(tensor, name)`, for a 0-d tensor of one of the `DTYPES`. To `isinstance` it is a bool, int or float."""
 
-    __slots__ = ("base", "least", "name", "offset", "refusal")
+    __slots__ = ("base", "least", "most", "name", "offset", "refusal")
     __array_ufunc__ = None  # A NumPy scalar on the left leaves the operation to us.
 
     def __init__(self, tensor: Tensor, name: str) -> None:
         self.tensor, self.name = tensor, name
         self.kind = bool if tensor.dtype == torch.bool else float if tensor.is_floating_point() else int
         self.base, self.offset = tensor, 0  # It is their sum, so that `x[n : n + 2]` has a known length.
-        self.least: int | None = None  # known for the index of a loop whose first trips were peeled
+        # Bounds, which are known for the index of some loops and for sums of it and an int
+        self.least: int | None = None
+        self.most: int | None = None
         self.refusal: HopCompatError | None = None
 
     @property  # type: ignore[misc]
@@ -96,6 +98,10 @@ class Number(Traced):
             ensure(b >= 0, f"An int to the power of a negative `{right.name}` is a float. Make the base a float.")
             b = b.clamp(min=0)
         result = Number(function(a, b), self.name)
+        if function in (operator.add, operator.sub) and kind is int and int in (type(left), type(right)):
+            shift = (lambda end: function(end, right)) if left is self else functools.partial(function, left)
+            ends = [None if end is None else shift(end) for end in (self.least, self.most)]
+            result.least, result.most = ends[::-1] if function is operator.sub and right is self else ends
         step = right if left is self else left if function is operator.add else None
         if kind is int and function in (operator.add, operator.sub) and type(step) is int and abs(step) < 2**31:
             result.base, result.offset = self.base, function(self.offset, step)

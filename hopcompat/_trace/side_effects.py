@@ -92,6 +92,13 @@ def disagreement(change: Change) -> str:
     )
 
 
+def changed_and_replaced(name: str) -> str:
+    return (
+        f"The body changes what `{name}` holds, and also gives `{name}` another container.\n"
+        "Do one of the two: assign its items, or make a new container each time."
+    )
+
+
 def problem(change: Change) -> str:
     if change.slot is None:
         return (

@@ -1,6 +1,8 @@
-"""Entry points of published packages, unedited, with small random weights. Each builder gives a module and arguments."""
+"""Entry points of published packages, unedited, with small random weights. Each builder gives a model and its input."""
 
+import contextlib
 from typing import NamedTuple
+from unittest import mock
 
 import torch
 from torch import nn
@@ -17,6 +19,13 @@ class Package(NamedTuple):
 
 def package(file, trains=True, exports=True):
     return lambda build: PACKAGES.setdefault(build.__name__, Package(build, file, trains, exports))
+
+
+@contextlib.contextmanager
+def without_torchscript():
+    """Some packages script a few functions when they are imported, and the newest torch cannot."""
+    with mock.patch.object(torch.jit, "script", getattr(torch.jit, "script", lambda function: function), create=True):
+        yield
 
 
 class Calls(nn.Module):
@@ -163,7 +172,8 @@ def ncps_ltc():
 
 @package("snn.py")
 def norse_recurrent_lif():
-    from norse.torch import LIFRecurrent
+    with without_torchscript():
+        from norse.torch import LIFRecurrent
 
     return Calls(lambda m, x: m.lif(x)[0], lif=LIFRecurrent(3, 4)), (5 * torch.randn(12, 2, 3),)
 
@@ -177,7 +187,8 @@ def kornia_components():
 
 @package("appnp.py")
 def geometric_appnp():
-    from torch_geometric.nn import APPNP
+    with without_torchscript():
+        from torch_geometric.nn import APPNP
 
     def propagate(m, x, edges):
         return m.appnp(m.layer(x), edges)
@@ -188,7 +199,8 @@ def geometric_appnp():
 
 @package("linear_cg.py", trains=False)
 def linear_operator_cg():
-    from linear_operator.utils import linear_cg
+    with without_torchscript():
+        from linear_operator.utils import linear_cg
 
     root = torch.randn(16, 16)
     model = Calls(lambda _, matrix, b: linear_cg(matrix.matmul, b, max_iter=30, max_tridiag_iter=0, tolerance=1e-3))

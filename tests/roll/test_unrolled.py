@@ -9,6 +9,7 @@ import pytest
 import torch
 from harness import DEVICE, ON_XLA, assert_same, to
 from roll_harness import LOWERED, compare, operators, prepared
+from test_semantics import Holder
 from torch import nn
 
 import hopcompat as hc
@@ -49,24 +50,6 @@ def reads_its_list(x):
     ys = [x[0]]
     for row in x:
         ys.append(torch.stack(ys).mean(0) + row)
-    return torch.stack(ys)
-
-
-@because("list `ys` is read as a whole")
-def a_list_with_two_names(x):
-    ys = []
-    same = ys
-    for row in x:
-        ys.append(row * len(same))
-    return torch.stack(same)
-
-
-@because("`ys` holds a tensor that has another name")
-def appends_what_it_writes(x):
-    h, ys = x[0].clone(), []
-    for row in x:
-        h += row
-        ys.append(h)
     return torch.stack(ys)
 
 
@@ -218,9 +201,15 @@ def catches_while(x):
 
 
 @pytest.mark.parametrize("function", [grows_while, grows_until, grows_for_a_tensor, catches_while])
-def test_a_loop_that_ends_on_a_tensor_must_roll(function):
+def test_a_loop_that_ends_on_a_tensor_stays_python_where_python_can_run(function):
+    with pytest.warns(UserWarning, match=f":{loop_line(function)} stays a Python loop"):
+        compare(function, [inputs()], strict=False)
+
+
+@pytest.mark.parametrize("function", [grows_while, grows_until, grows_for_a_tensor, catches_while])
+def test_in_an_export_it_must_roll(function):
     with pytest.raises(hc.TraceError, match=f":{loop_line(function)} must be rolled, because its end depends on a"):
-        prepared(function, LOWERED, strict=False)(*to(inputs(), DEVICE))
+        hc.export(hc.roll(Holder(function)), to(inputs(), "cpu"))
 
 
 def test_the_advice_works():
@@ -261,18 +250,6 @@ class Layers(nn.Module):
 def test_other_loops_stay_python_without_a_word():
     assert not compare(Layers(), [inputs()])
     assert operators(Layers().to(DEVICE), *inputs()) == [None] * 4
-
-
-def test_print_is_not_lost(capsys):
-    def talks(x):
-        for t in range(3):
-            x = x + 1
-            print("trip", t)
-        return x
-
-    with pytest.warns(UserWarning, match="`print`"):
-        prepared(talks, LOWERED, strict=False)(*to(inputs(), DEVICE))
-    assert capsys.readouterr().out == "trip 0\ntrip 1\ntrip 2\n"
 
 
 @pytest.mark.parametrize("steps", [0, 1, 2])

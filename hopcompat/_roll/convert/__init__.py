@@ -58,6 +58,7 @@ def _convert_loops(function: ast.FunctionDef, filename: str, free: Sequence[str]
         return
     tuples.defer(function)
     returns.postpone(function.body)
+    returns.join(function)
     comprehensions.hoist(function)
     inner = syntax.inner_functions(function)
     iterables.defer_variables(function)

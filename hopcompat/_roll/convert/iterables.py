@@ -56,6 +56,9 @@ def _leaves(node: ast.expr) -> Iterator[ast.expr]:
 def _deferred(node: ast.expr) -> ast.expr:
     if syntax.is_runtime_call(node, "plain"):
         return node.args[0]  # type: ignore[attr-defined]
+    if isinstance(node, ast.Subscript) and isinstance(node.slice, ast.Slice) and node.slice.step is None:
+        bounds = [bound or ast.Constant(None) for bound in (node.slice.lower, node.slice.upper)]
+        return syntax.placed(syntax.runtime_call("sliced", node.value, *bounds), node)
     if isinstance(node, ast.Call) and _callee(node) in (*_MAKERS, *_WRAPPERS):
         if _callee(node) in _WRAPPERS:
             node.args = [_deferred(argument) for argument in node.args]

@@ -1,0 +1,165 @@
+"""Seeded programs with objects, second names, writes in place and containers, against plain Python.
+
+Validation is off, so that the tracer alone must be right. Set HOPCOMPAT_SEEDS, as in `1000:3000`, to run other seeds.
+"""
+
+import contextlib
+import dataclasses
+import linecache
+import os
+import random
+import warnings
+
+import pytest
+import torch
+from harness import DEVICE, assert_same, lowerings
+from roll_harness import reachable
+
+import hopcompat as hc
+from hopcompat import _context
+from hopcompat._backends import compilers
+
+pytestmark = pytest.mark.skipif(DEVICE != "cpu", reason="the front end is the same on every device")
+
+VARIABLES = ["a", "b"]
+PLACES = [*VARIABLES, *VARIABLES, "o.h", "o.g", 'o.table["t"]', "o.pair[0]", "box.t", "o.box.t"]
+CHANGES = [
+    "o.rate = 0.25",
+    "o.n += 3",
+    "o.is_on = not o.is_on",
+    "o.g = o.h",
+    "o.h = o.h * 2",
+    "o.box = Box(o.pair[1])",
+    'o.table["scale"] = 0.75',
+    "o.pair.reverse()",
+    "o.log.clear()",
+    "o.x = torch.cat([o.x, o.x[:2].cos()])",
+    "World.shift += 0.125",
+]
+
+
+@dataclasses.dataclass
+class Box:
+    t: torch.Tensor
+
+
+class World:
+    shift = 0.0
+
+    def __init__(self):
+        generator = torch.Generator().manual_seed(0)
+        self.x, self.h, self.g, t, u, v, w = (torch.randn(shape, generator=generator) for shape in [(6, 3), *[3] * 6])
+        self.table, self.pair, self.box, self.log = {"t": t, "scale": 0.5}, [u, v], Box(w), []
+        self.n, self.rate, self.is_on = 0, 0.5, True
+
+    def bump(self, value):
+        self.n += 1
+        self.g = (self.g + value).sin()
+
+
+class Program:
+    def __init__(self, seed):
+        self.random, self.lines = random.Random(seed), ["def program(o):"]
+        self.write(1, f"a, b = {self.start()}, {self.start()}")
+        self.write(1, f"box, ys = {self.pick('o.box', 'Box(a)', 'Box(o.x[2] * 1)')}, []")
+        if self.random.random() < 0.8:
+            self.write(1, "for i, row in enumerate(o.x):")
+        else:
+            self.write(1, "i, row = 0, o.x[0] * 1")
+            self.write(1, "while i < 5 and row.sum() < 9:")
+            self.write(2, "i += 1")
+        self.block(2, self.random.randint(1, 4))
+        if self.random.random() < 0.3:
+            self.write(1, f"{self.pick(*PLACES)}.mul_(2)")
+        self.write(1, f"return {', '.join(self.random.sample(['a', 'b', 'box', 'ys'], 2))}")
+
+    def write(self, depth, line):
+        self.lines.append("    " * depth + line)
+
+    def pick(self, *choices):
+        return self.random.choice(choices)
+
+    def start(self):
+        return self.pick("o.x[0] * 1", "o.x[1] * 1", "o.h.clone()", "o.h", "o.pair[1]")
+
+    def value(self):
+        number = self.pick("0.5", "o.rate", 'o.table["scale"]', "(o.n % 3)", "(i % 2)", "(1 + o.shift)")
+        return f"({self.pick(*PLACES)} * {number} + {self.pick('row', *PLACES)}).sin()"
+
+    def block(self, depth, count):
+        for _ in range(count):
+            kind = self.pick(*["simple"] * 6, "if", "if", "with", "try") if depth < 4 else "simple"
+            if kind == "simple":
+                self.write(depth, self.simple())
+                continue
+            condition = self.pick(f"{self.pick('row', *PLACES)}.sum() > 0.1234", "i % 2", "i == 0", "o.is_on")
+            manager = self.pick("torch.no_grad()", "contextlib.suppress(KeyError)", "contextlib.nullcontext()")
+            self.write(depth, {"if": f"if {condition}:", "with": f"with {manager}:", "try": "try:"}[kind])
+            self.block(depth + 1, self.random.randint(1, 2))
+            if kind == "if" and self.random.random() < 0.15:
+                self.write(depth + 1, self.pick("break", "continue"))
+            elif kind == "with" and "suppress" in manager:
+                self.write(depth + 1, f'{self.pick(*VARIABLES)} = o.table["missing"]')
+            elif kind == "try" or (kind == "if" and self.random.random() < 0.3):
+                self.write(depth, self.pick(*["finally:"] * 3, "except KeyError:") if kind == "try" else "else:")
+                self.block(depth + 1, 1)
+
+    def simple(self):
+        place, other, value = self.pick(*PLACES), self.pick(*PLACES), self.value()
+        return self.pick(
+            *[f"{place} = {value}"] * 5,
+            f"{place} = {other}",
+            f"{place}, {other} = {other}, {place}",
+            f"{place} += {value}",
+            f"{place}.copy_({value})",
+            f"{place}[1] = {value}.sum()",
+            f"{place}[row > 0] = {value}[row > 0]",
+            f"{self.pick('box', 'o.box')} = {self.pick(f'Box({value})', 'box', 'o.box')}",
+            f"{self.pick('ys', 'o.log')}.append({self.pick(value, value, other)})",
+            f"o.pair = [{value}, o.pair[0]]",
+            f"o.bump({value})",
+            self.pick("o.n += 1", "o.rate = o.rate * 0.5 + 0.25"),
+        )
+
+
+def generated(seed):
+    text, name = "\n".join(Program(seed).lines) + "\n", f"<objects {seed}>"
+    linecache.cache[name] = len(text), None, text.splitlines(keepends=True), name
+    print(text)
+    namespace = {"torch": torch, "contextlib": contextlib, "Box": Box, "__name__": "generated"}
+    exec(compile(text, name, "exec"), namespace)
+    return namespace["program"]
+
+
+def is_rolled(seed):
+    """Compares all that the caller can reach, over three calls with a change between them."""
+    function, ours, theirs = generated(seed), World(), World()
+    fast = hc.compile(hc.roll(function))
+    with lowerings() as seen, warnings.catch_warnings(), _context.setting(validates=False):
+        warnings.filterwarnings("ignore", "The loop at .* stays a Python loop")
+        for change in (*random.Random(seed).sample(CHANGES, 2), "pass"):
+            starts = [reachable(o, objects=True) for o in (ours, theirs)]
+            actual, expected = (starts[0], ours, fast(ours)), (starts[1], theirs, function(theirs))
+            assert_same(reachable(actual)[0], reachable(expected)[0])
+            print(change)
+            for o in (ours, theirs):
+                exec(change, globals(), {"o": o})
+    return any(lowering.call.repeats for lowering in seen)
+
+
+@pytest.fixture
+def _without_a_compiler(monkeypatch, float64):
+    monkeypatch.setattr(compilers.Fastest, "__call__", lambda self, *args: compilers.interpreted(*args))
+    monkeypatch.setattr(World, "shift", 0.0)
+
+
+@pytest.mark.usefixtures("_without_a_compiler")
+def test_a_sample():
+    assert sum(map(is_rolled, range(20))) >= 10
+
+
+@pytest.mark.full
+@pytest.mark.usefixtures("_without_a_compiler")
+@pytest.mark.parametrize("seed", range(*map(int, os.environ.get("HOPCOMPAT_SEEDS", "20:200").split(":"))))
+def test_more(seed, record_property):
+    record_property("rolled", is_rolled(seed))
