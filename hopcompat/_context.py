@@ -23,9 +23,13 @@ class Programs(Protocol):
 
 @dataclass
 class Export:
-    """One try of `hopcompat.export`. A rolled function rolls its loops, is traced whole as a body, or does not roll."""
+    """One try of `hopcompat.export`. A rolled function rolls its loops, is traced whole as a body, or does not roll.
 
-    way: Literal["loops", "whole", "unrolled"]
+    With `answers`, an `if` whose sides cannot join takes the side that it took when those were "recording".
+    """
+
+    way: Literal["loops", "whole", "recording", "unrolled"]
+    answers: dict[object, set[bool]] | None = None
     met: list[bool] = field(default_factory=list)  # for each rolled function that was called, whether it is strict
 
 

@@ -54,21 +54,28 @@ def export(
         except Exception as error:
             if not first.met or isinstance(error, Warning):
                 raise
-            if (program := _in_other_ways(export_once, error, is_strict=any(first.met))) is None:
+            if (program := _in_other_ways(export_once, (module, args, kwargs or {}), error, any(first.met))) is None:
                 raise
             return program
 
 
 def _in_other_ways(
-    export_once: Callable[[], ExportedProgram], error: Exception, is_strict: bool
+    export_once: Callable[[], ExportedProgram],
+    example: tuple[nn.Module, Sequence[object], Mapping[str, object]],
+    error: Exception,
+    is_strict: bool,
 ) -> ExportedProgram | None:
     """For a rolled model that has failed with `error`. None if it fails in those too."""
+    from hopcompat._interop.export_validation import answers_on
+
     if isinstance(error, TraceError) and error.__cause__ is not None:  # Code outside the loops has needed a value.
         try:
             with _context.setting(export=_context.Export("whole")):
                 return export_once()
         except Exception as other:
             error.args = (f"{error}\nAs one body, the rolled function cannot be traced either: {other}",)
+        with _context.setting(export=_context.Export("loops", answers_on(*example))), contextlib.suppress(TraceError):
+            return export_once()
     program = None
     if not is_strict:
         with _context.setting(export=_context.Export("unrolled")), contextlib.suppress(Exception):

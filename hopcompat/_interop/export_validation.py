@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.export.graph_signature import InputKind, OutputKind
 
 from hopcompat import _compat
-from hopcompat._context import switches
+from hopcompat._context import Export, setting, switches
 from hopcompat._program.validation import time_for
 from hopcompat._program.validation.comparison import Mismatch, first_fault, shown, unique
 from hopcompat._program.validation.probe import (
@@ -27,6 +27,7 @@ if TYPE_CHECKING:
 
 # A model that calls one of these may mean its program to do something else.
 _ASKS_FOR_EXPORT = ("is_exporting", "is_compiling", "is_in_onnx_export")
+_MOST_SECONDS = 60
 
 
 def validate(
@@ -38,6 +39,15 @@ def validate(
             _Example(module, (tuple(args), dict(kwargs))).compare(program, Probe(2 * time_for(seconds)))
 
 
+def answers_on(module: nn.Module, args: Sequence[object], kwargs: Mapping[str, object]) -> dict[object, set[bool]]:
+    """The sides that each `if` of the rolled code takes on the example. There are none if it cannot run unseen."""
+    answers: dict[object, set[bool]] = {}
+    with validating(), setting(export=Export("recording", answers)):
+        _Example(module, (tuple(args), dict(kwargs))).in_python(Probe(_MOST_SECONDS))
+        return answers
+    return {}
+
+
 class _Example:
     def __init__(self, module: nn.Module, arguments: tuple[tuple[object, ...], dict[str, object]]) -> None:
         self._module, self._arguments = module, arguments
@@ -46,17 +56,17 @@ class _Example:
         self._asks_for_export = False
 
     def compare(self, program: ExportedProgram, probe: Probe) -> None:
-        expected = self._in_python(probe)
+        expected = self.in_python(probe)
         outputs, state = self._in_program(program)
         actual = dict(zip([name for name in expected if name.startswith("`output")], outputs, strict=True)) | state
         expected = {name: value for name, value in expected.items() if name in actual}
         actual = {name: actual[name] for name in expected}
-        name = first_fault(expected, actual, self._in_python, probe)
+        name = first_fault(expected, actual, self.in_python, probe)
         if name is not None and not self._asks_for_export:
             values = shown(("the model", "the program"), expected[name], actual[name])
             raise Mismatch.of("The exported program differs from the model", f"on the example, in {name}.\n{values}")
 
-    def _in_python(self, probe: Probe) -> dict[str, object]:
+    def in_python(self, probe: Probe) -> dict[str, object]:
         module, (args, kwargs) = self._module, self._arguments
         roots = [module, self._arguments, *kept_by_classes(module)]
         box = Sandbox(roots, _may_be_written(Snapshot(roots).tensors), probe)

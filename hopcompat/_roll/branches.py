@@ -13,6 +13,7 @@ from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from hopcompat import _compat, _context
 from hopcompat._assertions import ensure
 from hopcompat._call import Revised
+from hopcompat._compat.export import constant_value
 from hopcompat._compat.transforms import in_vmap
 from hopcompat._errors import CarryError, HopCompatError
 from hopcompat._operators.branches import cond, switch
@@ -71,6 +72,8 @@ def branch(number: int, flag: Flag, first: Side, second: Side) -> None:
     site = sites[number]
     if isinstance(flag, Tensor):
         set_by_tensors.update(site.breaks)
+    if (export := _context.switches.export) is not None:
+        flag = _in_export(export, site, flag)
     if not isinstance(flag, Tensor) or not is_traced(flag):
         first() if flag else second()
     elif site.raises[0] is not None:
@@ -84,10 +87,26 @@ def branch(number: int, flag: Flag, first: Side, second: Side) -> None:
             choose(site, Variables(site, first, flag.device), flag, first, second)
         except (Differs, Opaque, CarryError):
             if (session := current_session()) is None:
-                raise
+                if export is None or len(answers := (export.answers or {}).get(site, ())) != 1:
+                    raise
+                (taken,) = answers
+                message = f"The condition at {site.line} is {not taken}, and export kept only the example's side."
+                ensure(flag if taken else ~flag, message)
+                first() if taken else second()
+                return
             answer = constants.decided(session, flag) if outcomes.current.decides and outcomes.current.in_trip else None
             # Otherwise the capture traces the rest of the body once for each answer.
             first() if (flag if answer is None else answer) else second()
+
+
+def _in_export(export: _context.Export, site: Site, flag: Flag) -> Flag:
+    """Outside the loops, a condition that is computed from constants is decided."""
+    if export.way == "recording" and export.answers is not None:
+        export.answers.setdefault(site, set()).add(bool(flag))
+    elif isinstance(flag, Tensor) and _compat.is_exporting() and current_session() is None:
+        with _compat.outer_modes_off():
+            return flag if (value := constant_value(flag)) is None else bool(value)
+    return flag
 
 
 def choose(

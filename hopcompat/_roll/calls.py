@@ -17,10 +17,12 @@ from hopcompat._roll.packing import Unrollable
 from hopcompat._roll.reach import reach
 from hopcompat._roll.sites import Policy
 from hopcompat._state.origins import is_library
+from hopcompat._trace import deadline
 from hopcompat._trace.session import current_session
 
 T = TypeVar("T")
 
+_MOST_SECONDS = 120  # of processor time, to trace a function whole
 _NEEDS_A_VALUE = (
     "The code needs the value of a tensor in Python, and a trace has none. That is so for `.item()` as a size, an "
     "index or a key, and for `x[mask]`.\nKeep it a tensor, or compute it before the call and pass it in."
@@ -49,8 +51,11 @@ def run(function: Callable[..., T], policy: Policy, args: Sequence[object], kwar
 
 def _whole(call: Callable[[], T]) -> T:
     """As a body, in which any `if` may depend on a tensor."""
-    with outcomes.setting(in_block=True):
-        return execute(*stage_inline("export", call))[1]
+    with outcomes.setting(in_block=True), deadline.of(_MOST_SECONDS):
+        try:
+            return execute(*stage_inline("export", call))[1]
+        except deadline.Passed:
+            raise located(TraceError, "That takes too long.") from None
 
 
 def _line_of(error: Exception) -> str | None:

@@ -73,7 +73,7 @@ def _rolling(function: Callable[..., Any], policy: Policy) -> Callable[..., Any]
         if torch.compiler.is_dynamo_compiling():
             _compat.graph_break("Dynamo cannot read rolled loops. Use `hopcompat.compile`, which compiles them itself")
         # Only each loop can tell whether its tensors are on XLA.
-        if not lowers(_CPU) and "torch_xla" not in sys.modules:
+        if not lowers(_CPU) and "torch_xla" not in sys.modules and not _is_recording():
             return function(*args, **kwargs)
         from hopcompat._roll import calls
 
@@ -86,6 +86,10 @@ def _rolling(function: Callable[..., Any], policy: Policy) -> Callable[..., Any]
 
     _compat.never_a_frame(rolled)
     return rolled
+
+
+def _is_recording() -> bool:
+    return (export := _context.switches.export) is not None and export.way == "recording"
 
 
 class _Twin:

@@ -52,7 +52,7 @@ def reach(function: Any) -> Any:
         and _is_users_function(function.__self__)
     ):
         return _reached_function(function.__self__).apply
-    if kind is MethodType:
+    if kind is MethodType and not isinstance(function.__self__, _compat.FunctionalTensor):
         return _method(function)
     if (substitute := substitutes.of(function)) is not None:
         return substitute
@@ -71,6 +71,7 @@ def statement(function: Any) -> Any:
     return (output.is_diverted() and output.diverted(function, is_dropped=True)) or reach(function)
 
 
+@footprint.unwatched
 def converted(function: FunctionType) -> CodeType | NoSource:
     code = function.__code__
     if id(code) not in _conversions:
@@ -128,7 +129,10 @@ def _method(method: MethodType) -> Any:
 def _has_plain_constructor(kind: type) -> bool:
     start = inspect.getattr_static(kind, "__init__")
     is_plain = type(kind).__call__ is type.__call__ and kind.__new__ is object.__new__
-    return is_plain and type(start) is FunctionType and is_users(start.__globals__.get("__name__"))
+    if not is_plain or type(start) is not FunctionType:
+        return False
+    # Only an export has no other way to trace the checks that a distribution makes of its arguments.
+    return _has_own_loops(start) if _context.switches.export else is_users(start.__globals__.get("__name__"))
 
 
 def _construct(kind: type[T], /, *arguments: object, **options: object) -> T:

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
+from hopcompat import _compat
 from hopcompat._roll.items import Items
 from hopcompat._roll.packing import BARE_NUMBER, BARE_TENSOR, Packed, gathered, unpack
 from hopcompat._trace.numbers import Number
@@ -108,10 +109,10 @@ class Rows(Counted):
 
     packed: Packed
     positions: Range
-    held: list[object] | None = None  # If the rows stand for a list's items, those that the user's code may hold.
+    items: Items | None = None  # the list whose items the rows are copies of
 
     def __post_init__(self) -> None:
-        self.are_items = self.held is not None
+        self.are_items = self.items is not None
 
     @property
     def count(self) -> Count:  # type: ignore[override]
@@ -119,26 +120,33 @@ class Rows(Counted):
 
     def at(self, position: Count) -> Any:
         row = self.positions.at(position)
+        if self.items is not None and type(row) is int and _compat.runs_for_real():
+            return self.items[row]
         return unpack(self.packed.map(lambda rows: rows[row]), "an item")
 
     def rows(self, positions: Range | Tensor, device: torch.device) -> Packed:
-        return self.packed.map(functools.partial(_taken, self.positions.of(positions)))
+        whole = self.items.whole() if self.items is not None and self.items.held() and _compat.runs_for_real() else None
+        packed = self.packed if whole is None else whole.rows  # A peeled trip may have written to an item.
+        return packed.map(functools.partial(_taken, self.positions.of(positions)))
 
     def reversed(self) -> Rows:
-        return Rows(self.packed, self.positions.reversed(), self.held)
+        return Rows(self.packed, self.positions.reversed(), self.items)
 
     def first(self, count: Count) -> Rows:
-        return Rows(self.packed, self.positions.first(count), self.held)
+        return Rows(self.packed, self.positions.first(count), self.items)
 
     def tensors(self) -> list[Tensor]:
         return list(self.packed.tensors)
 
     @property
     def sources(self) -> list[object]:
-        return [*self.packed.tensors, *[self.held] * bool(self.held)]
+        held = [] if self.items is None else self.items.held()
+        return [*self.packed.tensors, *[held] * bool(held)]
 
     def rest(self, position: int) -> Iterator[Any]:
         """Backward through `unbind` is linear in the length."""
+        if self.items is not None:
+            return map(self.items.plain().__getitem__, self.positions.rest(position))
         rows = list(zip(*[tensor.unbind() for tensor in self.packed.tensors]))
         return (unpack(Packed(rows[row], self.packed.form), "an item") for row in self.positions.rest(position))
 
@@ -227,5 +235,5 @@ def rows_of(value: object, dim: int = 0) -> Rows | None:
         rows = value.movedim(dim, 0) if dim else value
         return None if value.is_nested else Rows(Packed([rows], BARE_TENSOR), Range(0, 1, rows.shape[0]))
     if isinstance(value, Items) and value.has_segments and (segment := value.whole()) is not None:
-        return Rows(segment.rows, Range(0, 1, segment.length), value.held())
+        return Rows(segment.rows, Range(0, 1, segment.length), value)
     return None

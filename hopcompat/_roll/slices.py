@@ -43,7 +43,7 @@ def find(site: Site, finders: Sequence[Finder], sequence: Counted, trips: Range)
         rows = rows_of(base, subscript.dim) if isinstance(base, Tensor) or subscript.position == 0 else None
         positions = Range(first, second - first, trips.count)
         if rows is not None and _lie_in(positions, rows.count):
-            found[number] = Slice(base, subscript, Rows(rows.packed, positions, rows.held))
+            found[number] = Slice(base, subscript, Rows(rows.packed, positions, rows.items))
     return found
 
 

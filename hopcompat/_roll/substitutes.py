@@ -6,7 +6,7 @@ import builtins
 import functools
 import math
 from collections.abc import Callable
-from types import BuiltinFunctionType
+from types import BuiltinFunctionType, MethodType
 from typing import Any, NoReturn
 
 import torch
@@ -15,11 +15,13 @@ from torch import Tensor
 from hopcompat import _compat
 from hopcompat._assertions import ensure
 from hopcompat._ir.records import counter_device
+from hopcompat._operators.branches import cond
 from hopcompat._operators.routing import differs_by_lane
 from hopcompat._roll import items, outcomes, texts
 from hopcompat._roll.packing import Unrollable
 from hopcompat._state.numbers import DTYPES, as_tensor, home, kind_of, moved
 from hopcompat._trace.numbers import Number
+from hopcompat._trace.session import current_session
 
 _MATH = ("exp", "expm1", "log", "log1p", "log2", "log10", "sqrt", "sin", "cos", "tan", "tanh", "erf")
 
@@ -82,6 +84,24 @@ def _extreme(function: Callable[..., Any], *numbers: Any, **options: Any) -> Any
     return Number(best, traced[0].name)
 
 
+def _extreme_tensor(function: Callable[..., Any], *values: Any, **options: Any) -> Any:
+    """In an export, outside the loops. A body asks which is greater, as Python does."""
+    if options or len(values) < 2 or not all(isinstance(value, Tensor) and not value.dim() for value in values):
+        return (builtins.max if function.__name__ == "max" else builtins.min)(*values, **options)
+    best, *others = values
+    for other in others:
+        best = cond(other > best if function.__name__ == "max" else other < best, _second, _first, (best, other))
+    return best
+
+
+def _first(a: Tensor, _: Tensor) -> Tensor:
+    return a
+
+
+def _second(_: Tensor, b: Tensor) -> Tensor:
+    return b
+
+
 def _type(*arguments: Any) -> Any:
     """That of what a stand-in stands for."""
     if len(arguments) != 1:
@@ -131,18 +151,22 @@ def of(function: Any) -> Callable[..., Any] | None:
         return None
     if type(function) is functools.partial and id(function) in (id(builtins.min), id(builtins.max)):
         function = function.keywords["real_callable"]  # Export puts functions of its own in their place.
-    owner: Any = function.__self__ if type(function) is BuiltinFunctionType else None
+    owner: Any = function.__self__ if type(function) in (BuiltinFunctionType, MethodType) else None
     name = function.__name__ if isinstance(owner, Tensor) else None
     if not _compat.is_tracing():
         return functools.partial(_lane_item, owner) if name == "item" else None
     in_trip = outcomes.current.in_trip
     if in_trip or _compat.is_exporting():
+        if id(function) in _EXTREMES and current_session() is None:
+            return functools.partial(_extreme_tensor, function)
         if id(function) in JOINING:
             return functools.partial(join, function)
         if name in ("equal", "allclose") or id(function) in _COMPARING:
             compare = _COMPARING[id(getattr(torch, function.__name__))]
             return compare if name is None else functools.partial(compare, owner)
-    if texts.is_deferring() and (name == "tolist" or (type(owner) is str and function.__name__ in ("format", "join"))):
+    if texts.is_deferring() and (
+        (name == "tolist" and owner.numel()) or (type(owner) is str and function.__name__ in ("format", "join"))
+    ):
         return functools.partial(_with_text, getattr(Tensor if name else str, function.__name__), owner)
     if in_trip and name in ("item", "select"):
         return functools.partial(item if name == "item" else select, owner)
@@ -158,6 +182,7 @@ def _refuse(message: str, *arguments: object, **options: object) -> NoReturn:
     raise Unrollable(message)
 
 
+_EXTREMES = {id(min), id(max)}
 _COMPARING: dict[int, Callable[..., Any]] = {id(torch.equal): _equal, id(torch.allclose): _allclose}
 _IN_A_TRIP: dict[int, Callable[..., Any]] = {
     **{id(kind): functools.partial(_converted, kind) for kind in DTYPES},

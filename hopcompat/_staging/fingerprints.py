@@ -48,9 +48,8 @@ def fingerprint_of(values: object, given: Collection[int] = ()) -> Fingerprint:
     # In the order of their first use, which does not depend on what else the body touched
     variables = dict(zip(inputs(graph), nodes))
     read = list({source: None for node in graph.nodes for source in node.all_input_nodes if source in variables})
-    constants = [
-        repr(leaf if isinstance(leaf, IMMUTABLE) else type(leaf)) for leaf in leaves if not isinstance(leaf, Tensor)
-    ]
+    others = [leaf for leaf in leaves if not isinstance(leaf, Tensor)]
+    constants = [repr(leaf if isinstance(leaf, IMMUTABLE) else type(leaf)) for leaf in others]
     identities = map(functools.partial(_identity, known), [*map(variables.__getitem__, read), *written])
     calls = *identities, *_calls(extract(graph, read, outputs(graph))), *constants
     return Fingerprint(calls, {id(variables[node].source) for node in read})
