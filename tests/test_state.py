@@ -159,7 +159,15 @@ def user_dict(patch):
     return lambda: table["rate"], lambda: table.update(rate=7.0)
 
 
+def level_of_a_parent(patch):
+    logger = logging.Logger("child")
+    logger.parent = logging.Logger("parent", logging.INFO)
+    return lambda: float(logger.getEffectiveLevel()), lambda: logger.parent.setLevel(logging.ERROR)
+
+
 BETWEEN_CALLS = {
+    "a logger's level": level_of_a_parent,
+    "threads": lambda patch: (lambda: float(torch.get_num_threads()), lambda: torch.set_num_threads(3)),
     "bounded cache": lambda patch: cached_object(8),
     "unbounded cache": lambda patch: cached_object(None),
     "cleared cache": cleared_cache,
@@ -350,7 +358,9 @@ def test_a_size_that_varies_is_never_the_one_of_the_trace(name):
 # Reads that differ on each trip
 
 EVENT = threading.Event()
+CLOCK = functools.partial(time.perf_counter)
 VOLATILE = {
+    "time.perf_counter": lambda: CLOCK(),
     "time.monotonic": lambda: time.monotonic(),
     "datetime.now": lambda: datetime.datetime.now().second,
     "urandom": lambda: uuid.uuid4().int % 2,

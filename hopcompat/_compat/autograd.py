@@ -140,3 +140,9 @@ def _engine_calls() -> list[dict[str, Any]]:
 def _edges(values: tuple[Tensor | GradientEdge, ...]) -> list[Edge]:
     pairs = [(v.grad_fn if isinstance(v, Tensor) else v.node, v.output_nr) for v in values]
     return [(node, number) for node, number in pairs if node is not None]
+
+
+def is_torchs_hook(hook: Hook) -> bool:
+    """Torch's own hooks, as for sharding or profiling, want to know that backward has come, and expect None."""
+    module = getattr(getattr(hook, "func", hook), "__module__", None) or ""
+    return module.startswith(("torch.distributed.", "torch.autograd.", "torch.utils."))

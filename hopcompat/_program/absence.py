@@ -56,12 +56,6 @@ def delivered(
     return values
 
 
-def is_torch_s(hook: autograd.Hook) -> bool:
-    """Torch's own hooks, as for sharding or profiling, want to know that backward has come, and expect None."""
-    module = getattr(getattr(hook, "func", hook), "__module__", None) or ""
-    return module.startswith(("torch.distributed.", "torch.autograd.", "torch.utils."))
-
-
 def _can_be_read(flags: Tensor) -> bool:
     is_captured = flags.is_cuda and torch.cuda.is_current_stream_capturing()
     return not (is_captured or flags.is_meta or transforms.is_legacy_batched(flags) or _compat.is_func_wrapper(flags))
@@ -109,7 +103,9 @@ def _spare_from_none(table: autograd.Hooks) -> None:
     plain = {
         key: hook
         for key, hook in table.items()
-        if not is_torch_s(hook) and not isinstance(hook, autograd.OwnHook) and getattr(hook, "func", 0) is not _if_any
+        if not autograd.is_torchs_hook(hook)
+        and not isinstance(hook, autograd.OwnHook)
+        and getattr(hook, "func", 0) is not _if_any
     }
 
     def restore() -> None:

@@ -19,7 +19,6 @@ from hopcompat._compat import autograd
 from hopcompat._errors import GradientError, fail
 from hopcompat._ir import cotangents
 from hopcompat._ir.records import Loop
-from hopcompat._program.absence import is_torch_s
 from hopcompat._program.program import Part
 from hopcompat._transforms.vjp import siblings
 
@@ -54,7 +53,7 @@ class _Handed(NamedTuple):
 
     def is_observed(self, wanted: set[autograd.Edge]) -> bool:
         hooks, tensor = self.hooks(), self.tensor()
-        if hooks and any([key != _OWN and not is_torch_s(hook) for key, hook in hooks.items()]):
+        if hooks and any([key != _OWN and not autograd.is_torchs_hook(hook) for key, hook in hooks.items()]):
             return True
         if tensor is None or not (wanted or tensor.retains_grad) or autograd.hooks_of(tensor) is not hooks:
             return False  # A write in place has made it another node's result.
@@ -166,7 +165,7 @@ class Watch(autograd.OwnHook):
                 gradient = last if gradient is None else gradient + last
                 self._changed[stack] = rows.select_scatter(rows.new_full(rows.shape[1:], cotangents.ABSENT_ROW), 0, -1)
         for hook in hooks.values():
-            if (gradient is not None or is_torch_s(hook)) and (changed := hook(gradient)) is not None:
+            if (gradient is not None or autograd.is_torchs_hook(hook)) and (changed := hook(gradient)) is not None:
                 gradient = changed
         self._stacks[position] = gradient
         if given is not None or gradient is None:

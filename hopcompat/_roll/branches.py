@@ -87,7 +87,7 @@ def branch(number: int, flag: Flag, first: Side, second: Side) -> None:
             choose(site, Variables(site, first, flag.device), flag, first, second)
         except (Differs, Opaque, CarryError):
             if (session := current_session()) is None:
-                if export is None or len(answers := (export.answers or {}).get(site, ())) != 1:
+                if export is None or len(answers := (export.answers or {}).get(site, set())) != 1:
                     raise
                 (taken,) = answers
                 message = f"The condition at {site.line} is {not taken}, and export kept only the example's side."

@@ -120,6 +120,9 @@ class Places:
             for slot, old in before.items():
                 slot.set(old)
             carried, produced = changes[: len(self.carried)], changes[len(self.carried) :]
+            for change in carried:
+                if any(map(self._is_shared, _trees.containers(change.after))):
+                    fail(StateError, side_effects.gets_second_name(change.name), peel=Peel.RUN)
             if misfits := [
                 change for change, held_type in zip(carried, self.carried.values()) if self._outgrows(held_type, change)
             ]:

@@ -14,6 +14,7 @@ import enum
 import functools
 import gc
 import itertools
+import logging
 import operator
 import pathlib
 import random
@@ -52,6 +53,7 @@ _PARTS: dict[type, tuple[str, ...]] = {
     functools.partial: ("func", "args", "keywords"),
 }
 _HAS_PARTS = tuple(_PARTS)
+_LOWEST_LEVELS = "({0}.getEffectiveLevel(), {0}.manager.disable)"
 # The attributes of these objects are the books of a thread, a process or a file, or caches of a constant.
 _HANDLES = frozenset(
     {"threading", "multiprocessing", "concurrent", "asyncio", "queue", "contextlib", "os", "io", "_io"}
@@ -163,6 +165,9 @@ def children(value: Any) -> list[Child]:
         return [Child(Kind.PART, context_value(value), "context_value({})"), Child(Kind.STATE, value)]
     if issubclass(kind, _WEAK_TABLES):
         return _parts(value, ("data",))
+    if issubclass(kind, logging.Logger):
+        lowest = Child(Kind.PART, (value.getEffectiveLevel(), value.manager.disable), _LOWEST_LEVELS)
+        return [*_parts(value, ("name", "level", "disabled")), lowest]
     if kind is MEMOIZED:
         return [Child(Kind.MEMO, value), *_parts(value, ("__wrapped__",))]
     if issubclass(kind, np.ndarray) and value.dtype == object:

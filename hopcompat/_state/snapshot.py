@@ -29,6 +29,7 @@ from hopcompat._state.bytecode import names_within, uses_of
 from hopcompat._state.footprint import Footprint, Namespace
 from hopcompat._state.origins import is_users
 from hopcompat._state.paths import ATOMS, CONTENTS, MISSING, Child, Kind, Slot, is_same
+from hopcompat._state.volatile import volatile_builtin
 from hopcompat._state.writers import ANY, Writers
 
 _INSTALLED = (*site.getsitepackages(), site.getusersitepackages())
@@ -76,6 +77,7 @@ class Snapshot:
         self._named: set[str] = set()  # by code that has run
         self._writers = Writers()
         self._memoized: list[str] = []
+        self._volatile: list[str] = []  # functions that only C calls, so that no hook sees it
         self._queue: collections.deque[tuple[Any, str, str]] = collections.deque()
         for root in roots:
             self._enter(root, name)
@@ -116,6 +118,8 @@ class Snapshot:
         try:
             with footprint.recording(ran):
                 yield
+            if self._volatile:
+                refuse(self._volatile[0])
         finally:
             ran.on_code = None
             if refusals:  # The body may have caught it.
@@ -189,12 +193,17 @@ class Snapshot:
             self._class(value)
         elif issubclass(kind, types.ModuleType):
             self._module(value, name)
+        elif issubclass(kind, functools.partial) and (called := volatile_builtin(value.func)):
+            self._when_named(via, Snapshot._note_volatile, called)
         if _is_large(value) or (str(kind.__module__).startswith(_OPERATORS) and not issubclass(kind, nn.Module)):
             return
         if is_users(kind.__module__):
             self._enter(kind, kind.__name__, value)
         for child in paths.children(value):
             self._child(value, child, name, via)
+
+    def _note_volatile(self, name: str) -> None:
+        self._volatile.append(name)
 
     def _contents(self, value: object, name: str, via: str) -> None:
         for child in paths.children(value) if id(value) not in self.holders else ():

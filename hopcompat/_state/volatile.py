@@ -28,7 +28,7 @@ _CHANNELS = ("queue", "multiprocessing.connection", "multiprocessing.queues", "m
 _EVENTS = (threading.Event.is_set.__code__, threading.Event.wait.__code__)
 
 
-def volatile_builtin(function: object, caller: FrameType) -> str | None:
+def volatile_builtin(function: object, caller: FrameType | None = None) -> str | None:
     """The name of a function written in C, unless it is known to be pure."""
     if not isinstance(function, types.BuiltinFunctionType) or type(function.__self__) in _PLAIN:
         return None
@@ -37,7 +37,7 @@ def volatile_builtin(function: object, caller: FrameType) -> str | None:
         module = function.__module__ or "builtins"
     elif owner is sys.stdout or owner is sys.stderr:
         return None  # Like `print`, it leaves the result alone.
-    elif isinstance(owner, (io.StringIO, io.BytesIO)) and not is_users(module_of(caller)):
+    elif isinstance(owner, (io.StringIO, io.BytesIO)) and caller and not is_users(module_of(caller)):
         return None  # The standard library builds strings in these.
     else:
         kind = owner if isinstance(owner, type) else type(owner)

@@ -92,6 +92,13 @@ def disagreement(change: Change) -> str:
     )
 
 
+def gets_second_name(name: str) -> str:
+    return (
+        f"The body assigns `{name}` a container that has another name too, and a graph could only give it a copy.\n"
+        "Assign a copy, or its tensors."
+    )
+
+
 def changed_and_replaced(name: str) -> str:
     return (
         f"The body changes what `{name}` holds, and also gives `{name}` another container.\n"

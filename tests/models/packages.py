@@ -12,7 +12,7 @@ PACKAGES = {}
 
 class Package(NamedTuple):
     build: object
-    function: str  # the name of the file that has the main loop
+    file: str  # a part of the path of the file that has the main loop
     trains: bool
     exports: bool
 

@@ -158,6 +158,28 @@ def variables_that_only_change_places(o):
 
 
 @stays_python("may end as a view or a second name")
+def written_through_a_name_that_the_loop_lacks(o):
+    h = o.u * 1
+    first = h
+    for row in o.x:
+        if row.sum() > 99:
+            h = h + row
+    first.mul_(2)
+    return h
+
+
+@stays_python("may end as a view or a second name")
+def kept_by_a_constructor(o):
+    h = o.u * 1
+    state = State(h)
+    for row in o.x:
+        if row.sum() > 99:
+            h = h + row
+    h.mul_(2)
+    return state
+
+
+@stays_python("may end as a view or a second name")
 def a_row_that_is_written_later(o):
     x, best = o.x, o.u * 1
     for t in range(len(x)):
@@ -215,6 +237,15 @@ def a_dataclass_that_is_changed_and_then_replaced(o):
     state = o.state
     for row in o.x:
         state = State(step(state, row)[0])
+    return state
+
+
+@rolls
+def an_attribute_that_gets_a_changed_object(o):
+    state = State(o.u)
+    for row in o.x:
+        o.state = state
+        state.h = state.h * 0.5 + row
     return state
 
 

@@ -11,6 +11,7 @@ import types
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from hopcompat import _compat
@@ -29,6 +30,8 @@ from hopcompat._state.types import NUMBER, Type
 _BY_EQUALITY = (int, float, complex, str, bytes, enum.Enum, type, types.ModuleType)
 _BOOKKEEPING = frozenset(vars(nn.Module())) - {"training", *_compat.MODULE_TABLES}
 _ROOT = "an argument"
+# Settings that no operator depends on, so that they count only for a body that asks for them
+_GETTERS = (torch.get_num_threads, torch.get_num_interop_threads, torch.is_anomaly_enabled)
 
 
 class Walk:
@@ -193,6 +196,8 @@ class Walk:
                 self._child(code, member, f"{name}.{key}")
             elif callable(member):
                 source.require(f"{code} is {source.constant(member)}", f"`{name}.{key}`")
+                if member in _GETTERS:
+                    source.require(f"{code}() == {member()}", f"`{name}.{key}()`")
 
     def _class(self, kind: type) -> None:
         source = self._source

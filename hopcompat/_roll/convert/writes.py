@@ -9,6 +9,8 @@ import ast
 import itertools
 from collections.abc import Iterable, Iterator
 
+from torch import Tensor
+
 from hopcompat._roll.convert import syntax
 
 # The methods whose result may have the memory of their tensor, or be an item of their container
@@ -18,6 +20,7 @@ _VIEWS = (
     *("split", "squeeze", "t", "to", "transpose", "unbind", "unflatten", "unfold", "unsqueeze", "values", "view"),
     *("view_as", "swapaxes"),
 )
+_TORCH = frozenset({"torch", "nn", "F", "init"})
 _CHANGING = frozenset({"append", "clear", "extend", "insert", "pop", "setdefault", "update"})
 
 
@@ -44,6 +47,15 @@ def _is_in_place(method: str) -> bool:
     return method.endswith("_") and not method.endswith("__") and method != "requires_grad_"
 
 
+def _is_opaque(node: ast.AST) -> bool:
+    """Whether it calls something other than torch, which may keep its arguments or return a tensor that it has."""
+    if not isinstance(node, ast.Call) or syntax.is_runtime_call(node):
+        return False
+    if isinstance(node.func, ast.Attribute):
+        return not hasattr(Tensor, node.func.attr) and _roots(node.func).isdisjoint(_TORCH)
+    return getattr(node.func, "id", "") not in ("len", "range", "isinstance", "print")
+
+
 def _assignments(nodes: Iterable[ast.AST]) -> Iterator[tuple[ast.expr, ast.expr]]:
     def pairs(target: ast.expr, value: ast.expr) -> Iterator[tuple[ast.expr, ast.expr]]:
         if isinstance(target, ast.Tuple) and isinstance(value, ast.Tuple) and len(target.elts) == len(value.elts):
@@ -59,6 +71,13 @@ def _assignments(nodes: Iterable[ast.AST]) -> Iterator[tuple[ast.expr, ast.expr]
             yield node.target, node.iter
 
 
+def _kept(node: ast.AST) -> set[str]:
+    """The variables that this call may keep, as a constructor does."""
+    if not isinstance(node, ast.Call) or not _is_opaque(node):
+        return set()
+    return _all_roots([*node.args, *(keyword.value for keyword in node.keywords)])
+
+
 def _written(node: ast.AST) -> set[str]:
     """The variables through which this node writes to a tensor."""
     if isinstance(node, ast.AugAssign):
@@ -71,7 +90,7 @@ def _written(node: ast.AST) -> set[str]:
     if _is_in_place(getattr(node.func, "attr", "")):
         found |= _roots(node.func)
     if _is_in_place(getattr(node.func, "attr", "")) or any(keyword.arg == "inplace" for keyword in node.keywords):
-        is_method = isinstance(node.func, ast.Attribute) and _roots(node.func).isdisjoint({"torch", "nn", "F", "init"})
+        is_method = isinstance(node.func, ast.Attribute) and _roots(node.func).isdisjoint(_TORCH)
         found |= set() if is_method else _all_roots(node.args[:1])
     return found
 
@@ -91,15 +110,16 @@ class Afterwards:
         before = [node for node in nodes[: nodes.index(loop)] if node not in inside]
         later = [node for node in nodes[nodes.index(around[0]) :] if node not in inside]
         self._links = [(_roots(target), _roots(value)) for target, value in _assignments(later)]
-        self.written = self._through_links({name for node in later for name in _written(node)})
         self.changed = self._through_links({name for node in later for name in _changed(node)})
-        starts = [(_roots(target), _roots(value)) for target, value in _assignments(before)]
+        starts = [(_roots(target), _roots(value) | _kept(value)) for target, value in _assignments(before)]
         second_names = [name for target, value in starts if value for name in target | value]
+        second_names += _all_roots(target for target, value in _assignments(before) if _is_opaque(value))
+        second_names += [name for node in before for name in _kept(node)]
         self.with_other_names = frozenset([*second_names, *syntax.parameters(function.args)])
-        self._links += [*starts, *(link[::-1] for link in starts)]
         # A write to `x` after the loop reaches what the loop knows as a view that was taken before it.
-        named = syntax.names(loop) - syntax.bound([loop])
-        self.writes_others = not named.isdisjoint(self._through_links(set(self.written)))
+        self._links += [*starts, *(link[::-1] for link in starts)]
+        self.written = self._through_links({name for node in later for name in _written(node)})
+        self.writes_others = not self.written.isdisjoint(syntax.names(loop) - syntax.bound([loop]))
 
     def _through_links(self, names: set[str]) -> frozenset[str]:
         """With the variables that these were assigned from."""
