@@ -12,8 +12,9 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from hopcompat import _compat
+from hopcompat import _compat, _context
 from hopcompat._assertions import ensure
+from hopcompat._compat.export import constant_value
 from hopcompat._ir.records import counter_device
 from hopcompat._operators.branches import cond
 from hopcompat._operators.routing import differs_by_lane
@@ -60,6 +61,12 @@ def _converted(kind: type, *arguments: Any) -> Any:
     if type(value) is not Number:
         return kind(*arguments)
     return value * 1.0 if kind is float else math.trunc(value) if kind is int else value != 0
+
+
+def _bool(value: object = False, /) -> object:
+    """Export knows the value of a tensor that is computed from constants."""
+    is_known = isinstance(value, Tensor) and current_session() is None and constant_value(value) is not None
+    return bool(value) if is_known else _converted(bool, value)
 
 
 def _math(name: str, *arguments: Any) -> Any:
@@ -156,7 +163,10 @@ def of(function: Any) -> Callable[..., Any] | None:
     if not _compat.is_tracing():
         return functools.partial(_lane_item, owner) if name == "item" else None
     in_trip = outcomes.current.in_trip
-    if in_trip or _compat.is_exporting():
+    is_around_loops = _context.switches.export is not None and current_session() is not None
+    if in_trip or is_around_loops or _compat.is_exporting():
+        if function is bool:
+            return _bool
         if id(function) in _EXTREMES and current_session() is None:
             return functools.partial(_extreme_tensor, function)
         if id(function) in JOINING:
@@ -185,7 +195,7 @@ def _refuse(message: str, *arguments: object, **options: object) -> NoReturn:
 _EXTREMES = {id(min), id(max)}
 _COMPARING: dict[int, Callable[..., Any]] = {id(torch.equal): _equal, id(torch.allclose): _allclose}
 _IN_A_TRIP: dict[int, Callable[..., Any]] = {
-    **{id(kind): functools.partial(_converted, kind) for kind in DTYPES},
+    **{id(kind): functools.partial(_converted, kind) for kind in (int, float)},
     **{id(getattr(math, name)): functools.partial(_math, name) for name in _MATH},
     **{id(function): functools.partial(_extreme, function) for function in (min, max)},
     id(torch.select): select,

@@ -56,6 +56,7 @@ def _convert_loops(function: ast.FunctionDef, filename: str, free: Sequence[str]
     if not reflection.name_variables(function, free):
         statements.leave(function, filename, "Its function uses `exec`, or hands `locals` on. Move that elsewhere.")
         return
+    expressions.split_asserts(function)
     tuples.defer(function)
     returns.postpone(function.body)
     returns.join(function)

@@ -3,12 +3,27 @@
 from __future__ import annotations
 
 import ast
+import sys
 
 from hopcompat._roll.convert import syntax
 
 
 def divert(function: ast.FunctionDef) -> None:
     function.body = [_Expressions().visit(statement) for statement in function.body]
+
+
+def split_asserts(function: ast.FunctionDef) -> None:
+    """`assert a or b` becomes `if not a: assert b`, which can branch on a tensor."""
+
+    def split(node: ast.stmt) -> list[ast.stmt]:
+        if isinstance(node, ast.Assert) and isinstance(node.test, ast.BoolOp) and isinstance(node.test.op, ast.Or):
+            *others, node.test = node.test.values
+            for value in reversed(others):
+                node = syntax.placed(ast.If(ast.UnaryOp(ast.Not(), value), [node], []), node)
+        return [node]
+
+    if not sys.flags.optimize:
+        syntax.rewrite_blocks(function.body, split)
 
 
 def _call(name: str, like: ast.AST, *arguments: ast.expr) -> ast.expr:

@@ -76,6 +76,11 @@ def asserts(x):
     return iterated(x)
 
 
+def asserts_either(x):
+    assert (x > 999).all() or (x < 9).all(), "too large"
+    return iterated(x)
+
+
 def compares(x):
     if not torch.equal(x.clamp(max=9), x):
         raise RuntimeError("too large")
@@ -83,7 +88,7 @@ def compares(x):
 
 
 @exports
-@pytest.mark.parametrize("function", [asserts, compares])
+@pytest.mark.parametrize("function", [asserts, asserts_either, compares])
 def test_a_check_before_the_loop_is_exported(function):
     (x,) = to(inputs(), "cpu")
     program = hc.export(hc.roll(Holder(function), strict=True), (x,))
@@ -146,6 +151,24 @@ def test_state_that_each_call_sets_up_is_no_obstacle():
     x = torch.randn(6, 3)
     module = hc.export(hc.roll(Resets(), strict=True), (x,)).module()
     assert_same([module(x), module(x)], [Resets()(x)] * 2)
+
+
+class KeepsItsDistribution(torch.nn.Module):
+    def forward(self, x):
+        h = x[0]
+        for row in x:
+            h = 0.9 * h + row
+        assert bool(h.isfinite().all())
+        self.distribution = torch.distributions.Categorical(logits=h, validate_args=True)
+        return self.distribution.entropy()
+
+
+@exports
+def test_an_object_that_each_call_makes_and_checks_is_no_obstacle():
+    x = torch.randn(6, 3)
+    program = hc.export(hc.roll(KeepsItsDistribution(), strict=True), (x,))
+    assert_same(program.module()(x), KeepsItsDistribution()(x))
+    assert stock_loops(program)
 
 
 def counts_by_a_constant(x):
