@@ -11,7 +11,7 @@ from torch import nn
 
 import hopcompat as hc
 from hopcompat._ir.records import Branch, all_nodes
-from hopcompat._program.autograd import Traced
+from hopcompat._program.autograd import Uncompiled
 
 pytestmark = pytest.mark.usefixtures("float64")
 BOTH = [LOWERED, "compiled"]
@@ -195,9 +195,9 @@ def test_under_torch_compile_nothing_is_nan_either():
 
 def backward_graph(function, *args):
     """The graph and the flags of the outermost loop's backward, as the loss asks for it."""
-    found, original = [], Traced.backward_graph
+    found, original = [], Uncompiled.backward_graph
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Traced, "backward_graph", lambda *a, **k: found.append(original(*a, **k)) or found[-1])
+        patch.setattr(Uncompiled, "backward_graph", lambda *a, **k: found.append(original(*a, **k)) or found[-1])
         prepared(hc.roll(function, strict=True), LOWERED)(*to(args, DEVICE)).backward()
     return found[0]
 

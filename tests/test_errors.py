@@ -140,7 +140,7 @@ BAD_BODIES = {
     "index": (lambda m, h: [h, -h][m.bn.num_batches_tracked], hc.TraceError, "`model.bn.num_batches_tracked`"),
     "swallowed": (swallowed, hc.TraceError, ".item()"),
     "slice": (lambda m, h: h + h[: m.bn.num_batches_tracked].sum(), hc.TraceError, "slice bound"),
-    "mask": (lambda m, h: h + h[h > 0].sum(), hc.TraceError, "depends on the data"),
+    "mask": (lambda m, h: h + h[h > 0][0], hc.TraceError, "depends on the data"),
     "positions": (lambda m, h: h[(h[:, 0] > 0).nonzero()].sum(0), hc.TraceError, "depends on the data", "[0]"),
     "numpy": (lambda m, h: h + h.detach().numpy().sum(), hc.TraceError, "NumPy"),
     "append": (lambda m, h: m.seen.append(h) or h, hc.StateError, "`model.seen`", "0 items", "1 items", "scan"),

@@ -440,7 +440,7 @@ def test_explain_shows_a_first_trip():
     model = stateful(from_none).to(DEVICE)
     explanation = hc.explain(model, torch.randn(5, 4, 3).to(DEVICE))
     assert [site.operator for site in explanation.sites] == ["map's first trip", "map"]
-    assert "traced apart" in repr(explanation) and ".h`" in repr(explanation)
+    assert "It is peeled" in repr(explanation) and ".h`" in repr(explanation)
     assert model.step.h is None
 
 

@@ -242,7 +242,7 @@ def halves(xs):
 
 def shifted_rows():
     original = slices.Rows
-    return mock.patch.object(slices, "Rows", lambda packed, at: original(packed.map(lambda t: t.roll(1, 0)), at))
+    return mock.patch.object(slices, "Rows", lambda packed, *rest: original(packed.map(lambda t: t.roll(1, 0)), *rest))
 
 
 def c_remainder():
@@ -408,7 +408,7 @@ def test_a_function_s_cache_keeps_nothing_of_a_real_trip():
 
 
 def test_another_thread_is_heard(capsys):
-    with sandbox._muted():
+    with sandbox.muted():
         print("own")
         (thread := threading.Thread(target=print, args=("other",))).start()
         thread.join()

@@ -37,9 +37,9 @@ def run(function: Callable[..., T], policy: Policy, args: Sequence[object], kwar
     export = _context.switches.export if _compat.is_exporting() else None
     if export is not None:
         export.met.append(policy.strict)
-        if export.way == "unrolled":
-            return function(*args, **kwargs)
     try:
+        if export is not None and export.way == "unrolled":
+            return function(*args, **kwargs)
         with outcomes.setting(policy=policy):
             call = functools.partial(reach(function), *args, **kwargs)
             return _whole(call) if export is not None and export.way == "whole" else call()

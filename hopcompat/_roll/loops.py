@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import itertools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -99,9 +99,13 @@ class _Loop:
         carried = [self._variables[name] for name in self._site.carried]
         plan = self._follow_plans(carried, self._step_by_plan)
         if plan is not None:
-            self._fall_back(plan, self._sequence.rest(self._done))
+            self._fall_back(plan, self._rest())
         elif self._sequence.wrappers and self._listens:
             self._in_python(self._sequence.rest(self._sequence.count))  # It ends, or else has more than was guessed.
+
+    def _rest(self) -> Iterator[object]:
+        """A count that is traced raises when the first item is asked for, which is after the loop has been reported."""
+        yield from self._sequence.rest(self._done)
 
     def over_layers(self, stack: Layers) -> None:
         is_nested = current_session() is not None and not outcomes.is_only_listing()

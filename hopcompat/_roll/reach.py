@@ -182,7 +182,7 @@ def _as_now(function: Callable[..., T]) -> Callable[..., T]:
 
 def _has_own_loops(function: FunctionType) -> bool:
     """Whether its loops and `if`s are to be converted."""
-    module = str(getattr(function, "__globals__", {}).get("__name__", "builtins"))
+    module = str(function.__globals__.get("__name__")) if type(function) is FunctionType else "builtins"
     return is_users(module) or module.startswith(_DISTRIBUTIONS)
 
 

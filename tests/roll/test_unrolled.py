@@ -86,10 +86,11 @@ def writes_beside_a_view(x):
 
 @because("holds a function")
 def keeps_closures(x):
-    functions = []
+    h, functions = x[0], []
     for t in range(len(x)):
+        h = h + x[t]
         functions.append(lambda: x[t])  # noqa: B023
-    return [function() for function in functions]
+    return h, [function() for function in functions]
 
 
 @because("`try`")
