@@ -170,7 +170,7 @@ def _reached_function(kind: Any) -> Any:
 
 def _as_now(function: Callable[..., T]) -> Callable[..., T]:
     """For backward, which runs when the blocks that have switched rolling on have ended."""
-    switches = {name: getattr(_context.switches, name) for name in ("lowered", "programs", "after_break")}
+    switches = {name: getattr(_context.switches, name) for name in ("lowered", "programs", "after_break", "observers")}
     policy = outcomes.current.policy
 
     def again(*arguments: object, **options: object) -> T:

@@ -20,8 +20,8 @@ from hopcompat._operators.branches import cond
 from hopcompat._operators.routing import differs_by_lane
 from hopcompat._roll import items, outcomes, texts
 from hopcompat._roll.packing import Unrollable
-from hopcompat._state.numbers import DTYPES, as_tensor, home, kind_of, moved
-from hopcompat._trace.numbers import Number
+from hopcompat._state.numbers import DTYPES, as_tensor, kind_of
+from hopcompat._trace.numbers import Number, item_of
 from hopcompat._trace.session import current_session
 
 _MATH = ("exp", "expm1", "log", "log1p", "log2", "log10", "sqrt", "sin", "cos", "tan", "tanh", "erf")
@@ -42,11 +42,7 @@ def length(value: Any) -> Any:
 
 
 def item(tensor: Tensor) -> Any:
-    if tensor.numel() != 1 or tensor.is_complex():
-        return tensor.item()
-    kind: Any = bool if tensor.dtype == torch.bool else float if tensor.is_floating_point() else int
-    copy = moved(tensor.detach().reshape(()), home(tensor.device, DTYPES[kind]), DTYPES[kind]).clone()
-    return Number(copy, "the result of `.item()`")
+    return tensor.item() if tensor.numel() != 1 or tensor.is_complex() else item_of(tensor)
 
 
 def select(input: Tensor, dim: int, index: Any) -> Tensor:

@@ -160,7 +160,8 @@ def _run(call: Callable[[], object], closure: Snapshot) -> list[Lowering]:
     from hopcompat._program.validation.sandbox import is_plain, muted
 
     found: dict[str, Lowering] = {}
-    saved = [(t, t.detach().clone(), t.grad if t.is_leaf else None) for t in closure.tensors if is_plain(t)]
+    tensors = [tensor for tensor in closure.tensors if is_plain(tensor) or tensor.device.type == "xla"]
+    saved = [(t, t.detach().clone(), t.grad if t.is_leaf else None) for t in tensors]
 
     def note(lowering: Lowering) -> None:
         if tracer.current() is None:
@@ -173,7 +174,7 @@ def _run(call: Callable[[], object], closure: Snapshot) -> list[Lowering]:
         closure.restore()
         for tensor, value, gradient in saved:
             if tensor.shape == value.shape and not torch.equal(tensor, value) and not tensor.is_inference():
-                tensor.data.copy_(value)
+                tensor.detach().copy_(value) if tensor.device.type == "xla" else tensor.data.copy_(value)
             if tensor.is_leaf:
                 tensor.grad = gradient
     return list(found.values())

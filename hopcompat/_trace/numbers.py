@@ -20,7 +20,7 @@ from hopcompat import _compat
 from hopcompat._assertions import ensure
 from hopcompat._errors import HopCompatError, TraceError, located
 from hopcompat._ir.records import Spec, counter_device, is_inexact
-from hopcompat._state.numbers import DTYPES, LARGEST, Kind, Traced, as_tensor, kind_of, moved
+from hopcompat._state.numbers import DTYPES, LARGEST, Kind, Traced, as_tensor, home, kind_of, moved
 from hopcompat._trace.frames import is_about_to_raise
 from hopcompat._trace.rules.indexing import dim_at, refuse_slice
 from hopcompat._trace.session import current_session
@@ -200,6 +200,12 @@ OPTIONS = {
 }
 _PRODUCTS = ("mul", "multiply", "div", "divide", "true_divide", "truediv", "floor_divide", "floordiv", "lerp")
 _SUMS = ("add", "sub", "subtract")
+# Each with the position of its first argument that can only be a number, unless that has to be named
+_TAKE_SCALARS = {
+    **dict.fromkeys((*_SUMS, "addcmul", "addcdiv")),
+    **dict.fromkeys(("clamp", "clip", "full", "full_like"), 1),
+    "new_full": 2,
+}
 _OF_FRACTIONS = ("div", "divide", "true_divide", "truediv", "rdiv", "rtruediv", "xlogy", "copysign")
 
 
@@ -207,7 +213,29 @@ class Numbers(TorchFunctionMode):
     """It lies above the other modes, so that they see only tensors."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if (name := getattr(func, "__name__", "").rstrip("_")) in _TAKE_SCALARS:
+            args, kwargs = _with_numbers(name, args, kwargs or {})
         return Number.__torch_function__(func, types, args, kwargs)
+
+
+def item_of(tensor: Tensor) -> Number:
+    """What `tensor.item()` gives, for a real tensor of one element."""
+    dtype = DTYPES[bool if tensor.dtype == torch.bool else float if tensor.is_floating_point() else int]
+    copy = moved(tensor.detach().reshape(()), home(tensor.device, dtype), dtype).clone()
+    return Number(copy, "the result of `.item()`")
+
+
+def _with_numbers(name: str, args: Sequence[object], kwargs: dict[str, object]) -> tuple[object, object]:
+    """Where a function takes only a Python number, torch reads a 0-d tensor with `.item()`."""
+
+    def read(value: object) -> object:
+        return item_of(value) if isinstance(value, Tensor) and not value.dim() and not value.is_complex() else value
+
+    is_bounded = name in ("clamp", "clip")  # Its bounds are both tensors or both numbers.
+    if is_bounded and not any(type(bound) in (int, float) for bound in (*args[1:], *kwargs.values())):
+        return args, kwargs
+    first, keys = _TAKE_SCALARS[name] or len(args), ("alpha", "value", "fill_value", "min", "max")
+    return (*args[:first], *map(read, args[first:])), {k: read(v) if k in keys else v for k, v in kwargs.items()}
 
 
 def _leaves(value: Any) -> list[Any]:

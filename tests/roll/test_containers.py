@@ -162,6 +162,27 @@ def uses_locals(x):
     return x, sorted(locals())
 
 
+@case
+def tensors_where_torch_takes_numbers(x):
+    h = x[0]
+    for row in x:
+        rate = row.detach().abs().mean()
+        h = torch.add(h, row, alpha=rate).addcmul(row, h.cos(), value=-rate).clamp(-1.0, rate)
+        h = h + torch.full((3,), rate, device=x.device) * torch.full_like(h, rate) - h.new_full((1,), rate)
+    return h
+
+
+@pytest.mark.filterwarnings("ignore:where received a uint8")
+def test_a_condition_of_bytes():
+    def function(x):
+        h = x[0]
+        for row, mask in zip(x, (x > 0).byte()):
+            h = torch.where(mask, h + row, h).where(mask.flip(0), row)
+        return h
+
+    assert compare(function, [inputs()])
+
+
 def inputs():
     return (torch.randn(6, 3, requires_grad=True),)
 

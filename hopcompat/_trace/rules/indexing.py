@@ -68,6 +68,11 @@ class _Row:
         return True
 
 
+def _where(condition: Tensor, *args: Any, **kwargs: Any) -> Any:
+    """Torch's kernel takes a condition of bytes, and its fake tensors do not."""
+    return torch.where(condition.bool() if condition.dtype == torch.uint8 else condition, *args, **kwargs)
+
+
 class Indexing(TorchFunctionMode):
     def __init__(self, shapes_only: bool = False) -> None:
         super().__init__()
@@ -80,6 +85,8 @@ class Indexing(TorchFunctionMode):
             torch.select: self._select,
             Tensor.narrow: self._narrow,
             torch.narrow: self._narrow,
+            torch.where: _where,
+            Tensor.where: lambda tensor, condition, other: _where(condition, tensor, other),
         }
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
