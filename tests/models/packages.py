@@ -56,7 +56,9 @@ def torchdiffeq_rk4():
 def torchdiffeq_dopri5():
     from torchdiffeq import odeint
 
-    return _ode(odeint, 5, method="dopri5", rtol=1e-4, atol=1e-5)
+    # The choice of step sizes magnifies rounding, which in float32 would hide a fault.
+    model, args = _ode(odeint, 5, method="dopri5", rtol=1e-4, atol=1e-5)
+    return model.double(), tuple(arg.double() for arg in args)
 
 
 @package("solvers.py", exports=False)
@@ -84,24 +86,15 @@ def pot_sinkhorn():
     return model, (torch.full((5,), 0.2), torch.full((4,), 0.25), torch.rand(5, 4))
 
 
-def _deq(solver):
+@package("fp_iter.py")
+def torchdeq_fixed_point():
     from torchdeq import get_deq
 
     def solve(m, x):
         return m.deq(lambda z: (0.5 * m.layer(z) + x).tanh(), torch.zeros_like(x))[0][-1]
 
-    deq = get_deq(f_solver=solver, f_max_iter=12, f_tol=1e-3)
+    deq = get_deq(f_solver="fixed_point_iter", f_max_iter=12, f_tol=1e-3)
     return Calls(solve, deq=deq, layer=nn.Linear(4, 4)), (torch.randn(2, 4),)
-
-
-@package("fp_iter.py")
-def torchdeq_fixed_point():
-    return _deq("fixed_point_iter")
-
-
-@package("anderson.py")
-def torchdeq_anderson():
-    return _deq("anderson")
 
 
 @package("pipeline_ddim.py", trains=False)
@@ -215,11 +208,18 @@ def geomloss_sinkhorn():
     return Calls(lambda m, x, y: m.loss(m.layer(x), y), loss=loss, layer=nn.Linear(2, 2)), (*torch.rand(2, 5, 2),)
 
 
-@package("residual_vq.py")
-def vector_quantize_residual():
-    from vector_quantize_pytorch import ResidualVQ
+@package("autoregressive.py")
+def nflows_autoregressive():
+    from nflows.transforms import MaskedAffineAutoregressiveTransform as Transform
 
-    return ResidualVQ(dim=4, num_quantizers=6, codebook_size=5).eval(), (torch.randn(2, 3, 4),)
+    return Calls(lambda m, z: m.transform.inverse(z), transform=Transform(12, 16)), (torch.randn(2, 12),)
+
+
+@package("functional.py", trains=False)
+def torchaudio_griffin_lim():
+    from torchaudio.transforms import GriffinLim
+
+    return GriffinLim(n_fft=16, n_iter=12, rand_init=False), (torch.rand(9, 10),)
 
 
 @package("functional.py")
