@@ -19,8 +19,8 @@ environment() {
 
 # uv unpacks the large CUDA builds of torch several times faster than pip.
 install() {
-    python -m pip install --quiet uv
-    uv pip install --quiet --native-tls "$@"
+    python -m pip install --quiet 'uv>=0.13,<0.15'
+    uv pip install --quiet --system-certs "$@"
 }
 
 cpu_environment() {
