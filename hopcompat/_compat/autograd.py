@@ -146,3 +146,20 @@ def is_torchs_hook(hook: Hook) -> bool:
     """Torch's own hooks, as for sharding or profiling, want to know that backward has come, and expect None."""
     module = getattr(getattr(hook, "func", hook), "__module__", None) or ""
     return module.startswith(("torch.distributed.", "torch.autograd.", "torch.utils."))
+
+
+def is_freed(node: Node) -> bool:
+    """Whether a backward has released what the node saved. No hook runs. Torch 2.9 tells it only of custom nodes."""
+    try:
+        for name in _saved_names(type(node)):
+            saved = getattr(node, f"_raw{name}")
+            if getattr(saved, "data", True) is None and saved.unpack_hook is None:
+                getattr(node, name)  # A tensor that was never needed has no data either, and reads as None.
+    except RuntimeError:
+        return True
+    return False
+
+
+@functools.lru_cache(maxsize=1024)
+def _saved_names(kind: type) -> list[str]:
+    return [name.removeprefix("_raw") for name in dir(kind) if name.startswith("_raw_saved_")]

@@ -39,7 +39,7 @@ def delivered(
     if not _compat.runs_for_real() or _compat.in_func_transform():
         return values  # A graph has no None that depends on the data, and `torch.func` gives zeros for None.
     places = [(position, place) for position, place in gradients.places.items() if needed[position]]
-    if places and gradients.flags is not None and _can_be_read(gradients.flags):
+    if places and gradients.flags is not None and can_be_read(gradients.flags):
         if gradients.flags.device.type == "xla":  # Reading one tensor would compute all that leads to it twice.
             sys.modules["torch_xla"].sync()
         flags = gradients.flags.tolist()
@@ -56,7 +56,7 @@ def delivered(
     return values
 
 
-def _can_be_read(flags: Tensor) -> bool:
+def can_be_read(flags: Tensor) -> bool:
     is_captured = flags.is_cuda and torch.cuda.is_current_stream_capturing()
     return not (is_captured or flags.is_meta or transforms.is_legacy_batched(flags) or _compat.is_func_wrapper(flags))
 

@@ -7,6 +7,7 @@ from functools import partial
 
 import torch
 from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from hopcompat import _compat
 from hopcompat._backends.stock import export
@@ -14,7 +15,7 @@ from hopcompat._call import Tree
 from hopcompat._context import switches
 from hopcompat._errors import StateError, fail
 from hopcompat._ir.records import Branch, Loop, Record, all_nodes, is_random
-from hopcompat._program import layer_rows, transform_levels
+from hopcompat._program import absence, layer_rows, stale, transform_levels
 from hopcompat._program.autograd import Runner, Uncompiled, may_be_written, run_with_gradients
 from hopcompat._program.program import Arguments, Input, Part, Program
 from hopcompat._program.write_back import write_back
@@ -49,6 +50,8 @@ def results_of(program: Program, arguments: Arguments, runners: Sequence[Runner]
         operands, record = bind(program, part, arguments.tensors, new), part.record
         length = operands[record.carries].shape[0] if isinstance(record, Loop) and record.xs else 0
         results = run(part, runner, operands, length, arguments.tensors)
+        if isinstance(record, Loop) and torch.is_grad_enabled():
+            results = _unless_idle(part, record, operands, results, arguments.tensors, new)
         new.update({target: result for target, result in zip(part.outputs, results) if target is not None})
         for target in [target for target in part.backward_state if not target.is_written]:
             del new[target]
@@ -85,7 +88,7 @@ def bind(program: Program, part: Part, tensors: list[Tensor], new: Values) -> li
     ]
     if not isinstance(part.record, Branch):
         return operands
-    # A scan's first trip, when it is traced apart
+    # A scan's first trip, when it is peeled
     operands = [tensor[0] if given.role is Role.ROW else tensor for given, tensor in zip(part.inputs, operands)]
     return [torch.zeros((), dtype=torch.int64) if program.index is None else tensors[program.index], *operands]
 
@@ -105,15 +108,40 @@ def _operand(given: Input, tensors: list[Tensor], used: bool, part: Part) -> Ten
     tensor = tensors[given.sources[0]]
     if given.role is Role.COLLECTOR:
         return sparse.collector(tensor)
-    if given.role is Role.REBOUND and not used:
-        # `weight_norm` leaves behind a weight whose autograd graph was freed long ago.
-        return tensor.detach()
+    if given.role is Role.REBOUND and not used and not _hands_on_starts(part, tensors):
+        return tensor.detach()  # Its graph may be freed before this one is, as that of a `weight_norm`'s weight is.
+    if given.role is Role.REBOUND and part.plan is not None and tensor.grad_fn is not None and _compat.runs_for_real():
+        tensor = stale.without_freed_graph(tensor, given.name)
     # Backward reads the value from before the write-back.
     if part.is_transformed and torch.is_grad_enabled():
         is_copied = given.is_written or given.role in (Role.CARRY, Role.REBOUND) or may_be_written(tensor, given.role)
     else:
         is_copied = given.is_written and part.plan is not None
     return tensor.clone() if is_copied else tensor
+
+
+def _hands_on_starts(part: Part, tensors: list[Tensor]) -> bool:
+    """Whether only a graph will know if this loop makes a trip, so that its backward must allow for none."""
+    if not isinstance(part.record, Loop) or (current_session() is None and not part.is_transformed):
+        return False
+    rows = [tensors[given.sources[0]] for given in part.inputs if given.role is Role.ROW and given.sources]
+    return not part.record.xs or any(statically_known_true(row.shape[0] == 0) for row in rows)
+
+
+def _unless_idle(
+    part: Part, loop: Loop, operands: list[Tensor], results: list[Tensor], tensors: list[Tensor], new: Values
+) -> list[Tensor]:
+    """A loop that has made no trip hands on its starts with their gradients, also those that a trip would drop."""
+    dropped = {}
+    for position, given in enumerate(part.inputs[: loop.carries]):
+        is_cut = part.plan is None or (given.role is Role.REBOUND and not part.used[position])
+        if is_cut and given.role in (Role.CARRY, Role.REBOUND):
+            start = new[given] if given in new else tensors[given.sources[0]]
+            dropped.update({position: start} if start.requires_grad else {})
+    if not dropped or not _compat.runs_for_real() or part.is_transformed:
+        return results
+    is_idle = not len(operands[loop.carries]) if loop.xs else absence.can_be_read(operands[0]) and not operands[0]
+    return [dropped[i].clone() if is_idle and i in dropped else result for i, result in enumerate(results)]
 
 
 def run(part: Part, runner: Runner, operands: list[Tensor], length: int, tensors: list[Tensor]) -> list[Tensor]:

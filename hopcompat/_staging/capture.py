@@ -70,6 +70,9 @@ class Capture:
         for position, carry in enumerate(self._carries):
             if self._repeats and (position, carry.name) in scope.findings.gained:
                 carry.requires_grad, carry.is_leaf = True, False
+        # Only the graph around it will know if it makes no trip, and so hands on its carries with their gradients.
+        is_sure = call.references is not None and call.references.makes_a_trip
+        self._may_hand_on = self._repeats and call.kind == "while" and not is_sure and tracer.current() is not None
         self._is_in_draft = scope.draft is not None
         inexact = [carry for carry in self._carries if is_inexact(carry.spec)]
         may_draft = self._repeats and not self._is_in_draft and not switches.transformed
@@ -105,6 +108,8 @@ class Capture:
             function = _stopping(function, session) if self.call.kind == "while" else function
             runs.append(_FunctionTrace(session, function, self._carries, self._rows, runs))
             self._after_each()
+        if self._may_hand_on:
+            runs[0].trace.differentiable |= {c for c in self._carries if c.requires_grad and c in runs[0].trace.outputs}
         return runs
 
     def _variables(self, runs: list[_FunctionTrace]) -> list[Variable]:
@@ -360,7 +365,7 @@ class _FunctionTrace:
     def differentiate(self, functions: Sequence[Function]) -> list[Variable]:
         """Returns the user's tensors that backward writes."""
         session, state = self.session, []
-        self._roots = {output: value for output, value in self._values.items() if output in self.trace.differentiable}
+        self._roots = {output: value for output, value in self._values.items() if value.requires_grad}
         self._leaves = {variable: held.leaf for variable, held in session.stand_ins.items() if variable.requires_grad}
         with _compat.disable_torch_function():  # A body around this one must not see these tensors.
             self._nodes = backward.nodes_behind(value.grad_fn for value in self._roots.values())

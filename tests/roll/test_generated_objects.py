@@ -46,11 +46,12 @@ class Box:
 class World:
     shift = 0.0
 
-    def __init__(self):
+    def __init__(self, trains):
         generator = torch.Generator().manual_seed(0)
         self.x, self.h, self.g, t, u, v, w = (torch.randn(shape, generator=generator) for shape in [(6, 3), *[3] * 6])
         self.table, self.pair, self.box, self.log = {"t": t, "scale": 0.5}, [u, v], Box(w), []
         self.n, self.rate, self.is_on = 0, 0.5, True
+        self.weight = torch.full((3,), 0.9, requires_grad=trains)
 
     def bump(self, value):
         self.n += 1
@@ -84,13 +85,19 @@ class Program:
 
     def value(self):
         number = self.pick("0.5", "o.rate", 'o.table["scale"]', "(o.n % 3)", "(i % 2)", "(1 + o.shift)")
-        return f"({self.pick(*PLACES)} * {number} + {self.pick('row', *PLACES)}).sin()"
+        return f"({self.pick(*PLACES)} * {number} + {self.pick('row', 'row * o.weight', 'o.weight', *PLACES)}).sin()"
 
     def block(self, depth, count):
         for _ in range(count):
-            kind = self.pick(*["simple"] * 6, "if", "if", "with", "try") if depth < 4 else "simple"
+            kind = self.pick(*["simple"] * 6, "if", "if", "with", "try", "while") if depth < 4 else "simple"
             if kind == "simple":
                 self.write(depth, self.simple())
+                continue
+            if kind == "while":  # It makes no trip for some rows.
+                self.write(depth, f"k{depth} = row[1] * 1")
+                self.write(depth, f"while k{depth} < 0.3:")
+                self.write(depth + 1, f"k{depth} = k{depth} + 0.7")
+                self.block(depth + 1, self.random.randint(1, 2))
                 continue
             condition = self.pick(f"{self.pick('row', *PLACES)}.sum() > 0.1234", "i % 2", "i == 0", "o.is_on")
             manager = self.pick("torch.no_grad()", "contextlib.suppress(KeyError)", "contextlib.nullcontext()")
@@ -131,16 +138,27 @@ def generated(seed):
     return namespace["program"]
 
 
+def gradient(values, weight):
+    tensors = [value for value in values.values() if torch.is_tensor(value) and value.requires_grad]
+    total = sum((tensor * (1 + position % 3)).sum() for position, tensor in enumerate(tensors))
+    return torch.autograd.grad(total, weight, retain_graph=True, allow_unused=True)[0] if tensors else None
+
+
 def is_rolled(seed):
-    """Compares all that the caller can reach, over three calls with a change between them."""
-    function, ours, theirs = generated(seed), World(), World()
+    """Compares all that the caller can reach, over three calls with a change between them. Odd seeds train."""
+    function, ours, theirs = generated(seed), World(seed % 2 == 1), World(seed % 2 == 1)
     fast = hc.compile(hc.roll(function))
     with lowerings() as seen, warnings.catch_warnings(), _context.setting(validates=False):
         warnings.filterwarnings("ignore", "The loop at .* stays a Python loop")
         for change in (*random.Random(seed).sample(CHANGES, 2), "pass"):
             starts = [reachable(o, objects=True) for o in (ours, theirs)]
-            actual, expected = (starts[0], ours, fast(ours)), (starts[1], theirs, function(theirs))
-            assert_same(reachable(actual)[0], reachable(expected)[0])
+            try:
+                expected = reachable((starts[1], theirs, function(theirs)))[0]
+                wanted = gradient(expected, theirs.weight)
+            except RuntimeError:  # Autograd refuses many writes in place.
+                break
+            assert_same(actual := reachable((starts[0], ours, fast(ours)))[0], expected)
+            assert_same(gradient(actual, ours.weight), wanted)
             print(change)
             for o in (ours, theirs):
                 exec(change, globals(), {"o": o})
