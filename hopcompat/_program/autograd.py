@@ -118,7 +118,11 @@ def run_with_gradients(
 def may_be_written(tensor: Tensor, role: Role | None) -> bool:
     """Whether it looks like state, which a Python loop's backward would not read again."""
     is_buffer = role is Role.CAPTURED and not isinstance(tensor, torch.nn.Parameter)
-    return ((is_buffer or tensor.dim() <= 1) and not _compat.requires_grad(tensor)) or tensor.is_inference()
+    if tensor.is_inference():
+        return True
+    if not _compat.requires_grad(tensor):
+        return is_buffer or tensor.dim() <= 1
+    return role is not Role.ROW and not tensor.is_leaf and _compat.version(tensor) > 0  # It has been written before.
 
 
 @dataclass

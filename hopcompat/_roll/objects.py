@@ -24,11 +24,12 @@ class Shared(Unrollable):
     """The trip changes an object in place, or hands it back, so that it must not get a copy.
 
     `position` is that of the object among the variable's `containers`, if it is not the variable's whole value.
+    `others` are further variables whose whole value the trip hands back.
     """
 
-    def __init__(self, name: str, position: int = 0) -> None:
+    def __init__(self, name: str, position: int = 0, others: Iterable[str] = ()) -> None:
         super().__init__(f"It changes `{name}` in place.")
-        self.name, self.position = name, position
+        self.name, self.position, self.others = name, position, frozenset(others)
 
 
 def _mutable(value: object) -> list[object]:

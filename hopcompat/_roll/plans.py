@@ -136,7 +136,7 @@ def amended(plan: Plan, error: BaseException, find: Finder, done: int, may_start
     if isinstance(error, Shared) and error.position:
         return plan._replace(kept=(*plan.kept, (error.name, error.position)))
     if isinstance(error, Shared):
-        return plan._replace(shared=plan.shared | {error.name})
+        return plan._replace(shared=plan.shared | {error.name} | error.others)
     if isinstance(error, Mismatch):
         return plan._replace(cause=str(error))
     if isinstance(error, Unsettled) and plan.settled + error.trips <= MOST_PEELED:

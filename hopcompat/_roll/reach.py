@@ -23,6 +23,7 @@ from hopcompat._roll.convert.source import NoSource
 from hopcompat._roll.sites import RUNTIME, Site
 from hopcompat._state import footprint
 from hopcompat._state.origins import is_users
+from hopcompat._trace import data_branches
 from hopcompat._trace.session import current_session
 
 T = TypeVar("T")
@@ -73,7 +74,8 @@ def statement(function: Any) -> Any:
 
 @footprint.unwatched
 def converted(function: FunctionType) -> CodeType | NoSource:
-    code = function.__code__
+    outlines = data_branches.current()
+    code = function.__code__ if outlines is None else outlines.original_code(function)
     if id(code) not in _conversions:
         with lock:
             try:

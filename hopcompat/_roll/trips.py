@@ -212,12 +212,13 @@ class Trip:
         return new
 
     def _check_identities(self, before: Mapping[str, Any], after: Mapping[str, Any]) -> None:
-        for name, value in after.items():
-            is_same = value is before.get(name, UNBOUND)
-            if name in self.shared and not is_same:
+        same = [name for name, value in after.items() if value is before.get(name, UNBOUND)]
+        kept = [n for n in same if n not in self.shared and isinstance(after[n], Tensor) and not self._is_ours(n)]
+        for name in after:
+            if name in self.shared and name not in same:
                 raise Differs(f"It gives `{name}` another object, which only tensors, numbers and containers may get.")
-            if name not in self.shared and is_same and isinstance(value, Tensor) and not self._is_ours(name):
-                raise objects.Shared(name)
+            if name in kept:
+                raise objects.Shared(name, others=kept)
             if name not in before:
                 raise Differs(f"`{name}` gets a value on some trips only. Give it one before the loop.")
 

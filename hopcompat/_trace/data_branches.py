@@ -191,6 +191,9 @@ class Outlines:
                     self._originals[function], function.__code__ = code, rewritten(code)
                     self._trusted += outlining.codes_in(function.__code__)
 
+    def original_code(self, function: FunctionType) -> CodeType:
+        return self._originals.get(function, function.__code__)
+
     def restore(self) -> None:
         while self._originals:
             function, code = self._originals.popitem()

@@ -260,7 +260,7 @@ def denoising_diffusion_ddim():
     return Calls(lambda m: m.diffusion.sample(2), diffusion=diffusion), ()
 
 
-@package("raft.py")
+@package("raft.py", trains=False)  # It runs only in float32, whose rounding its gradients magnify.
 def torchvision_raft():
     from torchvision.models.optical_flow import raft_small
 

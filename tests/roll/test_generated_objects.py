@@ -139,9 +139,9 @@ def generated(seed):
 
 
 def gradient(values, weight):
-    tensors = [value for value in values.values() if torch.is_tensor(value) and value.requires_grad]
+    tensors = [value for value in values.values() if torch.is_tensor(value)]
     total = sum((tensor * (1 + position % 3)).sum() for position, tensor in enumerate(tensors))
-    return torch.autograd.grad(total, weight, retain_graph=True, allow_unused=True)[0] if tensors else None
+    return torch.autograd.grad(total, weight, retain_graph=True)[0] if weight.requires_grad else None
 
 
 def is_rolled(seed):
