@@ -83,6 +83,10 @@ def _evaluating_batch_norm(*args: Any) -> Any:
     ]
 
 
+def _log_sigmoid_backward(gradient: Tensor, x: Tensor, buffer: Tensor) -> Tensor:
+    return gradient * (-x).sigmoid()
+
+
 def _in_parts(scatter: Operator, base: Tensor, part: Tensor, *where: object) -> Tensor:
     return torch.complex(scatter(base.real, part.real, *where), scatter(base.imag, part.imag, *where))
 
@@ -92,6 +96,7 @@ _SCATTERS = (aten.slice_scatter.default, aten.select_scatter.default, aten.diago
 _SPELLED_OUT: dict[object, Operator] = {
     aten.copy.default: _copy,
     aten._native_batch_norm_legit_no_training.default: _evaluating_batch_norm,
+    aten.log_sigmoid_backward.default: _log_sigmoid_backward,  # with respect to its buffer
 }
 # Its formulas for these are right only up to the second order.
 _NORMS = (

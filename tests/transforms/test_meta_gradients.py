@@ -3,13 +3,14 @@
 import plain
 import pytest
 import torch
-from harness import LOWERED, ON_XLA, assert_same
+from harness import LOWERED, ON_XLA, assert_same, lowerings
 from sweep.sweep_table import TABLE
 from torch import func, nn
 from torch.utils import _pytree as pytree
 from transform_cases import agree, lane_by_lane
 
 import hopcompat as hc
+from hopcompat._backends import compilers
 
 pytestmark = pytest.mark.usefixtures("float64")
 
@@ -108,19 +109,23 @@ def test_a_gradient_in_the_body(entry):
 
 @pytest.mark.skipif(ON_XLA, reason="finite differences would compile for each call")
 @swept()
-def test_gradgradcheck(entry):
+def test_gradgradcheck(entry, monkeypatch):
     loss, x, weights = entry_as_loss(entry)
 
-    def is_right(ops, vmap):
+    def is_right(ops, vmap, prepare=lambda function: function):
         def losses(x, *values):
             return vmap(lambda x: ops.map(lambda row: loss(row, dict(zip(weights, values))), x.unsqueeze(0)))(x)
 
         arguments = x, *weights.values()
-        return torch.autograd.gradgradcheck(losses, arguments, fast_mode=True, check_undefined_grad=False)
+        return torch.autograd.gradgradcheck(prepare(losses), arguments, fast_mode=True, check_undefined_grad=False)
 
     try:
         is_right(plain, lane_by_lane)
     except RuntimeError as error:
         pytest.skip(f"the Python loop does not pass: {error}")
-    with hc.lowered():
-        assert is_right(hc, torch.vmap)
+    # Finite differences make many calls, so the program is kept. It needs no compiler.
+    monkeypatch.setattr(compilers.Fastest, "__call__", lambda self, *args: compilers.interpreted(*args))
+    torch._dynamo.reset()
+    with lowerings() as seen:
+        assert is_right(hc, torch.vmap, hc.compile)
+    assert seen
