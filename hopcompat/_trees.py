@@ -23,13 +23,13 @@ class _Fields:
     """Takes a dataclass's place while a tree is flattened. Unflattening gives the dataclass itself."""
 
     def __init__(self, instance: Any, is_leaf: Callable[[object], bool] | None) -> None:
-        values = _fields(instance)
+        values = fields_of(instance)
         static = {name: value for name, value in values.items() if _is_static(value)}
         self.children = {name: _opened(value, is_leaf) for name, value in values.items() if name not in static}
         self.context: _Context = type(instance), tuple(self.children), tuple(static.items())
 
 
-def _fields(instance: Any) -> dict[str, object]:
+def fields_of(instance: Any) -> dict[str, object]:
     names = [field.name for field in dataclasses.fields(instance) if hasattr(instance, field.name)]
     return {**{name: getattr(instance, name) for name in names}, **getattr(instance, "__dict__", {})}
 
@@ -83,7 +83,7 @@ def flatten(tree: Any, is_leaf: Callable[[object], bool] | None = None) -> tuple
 def children(node: Any) -> list[Any] | None:
     """What a container holds directly. None for a leaf."""
     if _is_dataclass(node):
-        return list(_fields(node).values())
+        return list(fields_of(node).values())
     return None if pytree.tree_is_leaf(node) else pytree.tree_leaves(node, lambda part: part is not node)
 
 

@@ -37,6 +37,7 @@ class Input:
     is_written: bool  # in place
     is_quiet: bool  # written behind autograd's back, as BatchNorm does
     writes: tuple[tuple[str, str], ...]  # the operator and the line of each write
+    is_read_late: bool = False  # after a write to state, which it may be a second name of in a body around this one
 
 
 @dataclass(frozen=True, eq=False)

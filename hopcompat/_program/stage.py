@@ -137,6 +137,7 @@ class _Cutter:
             writers = [trace for trace in traces if variable in trace.written]
             tensors = variable.source if variable.role is Role.LAYER else [variable.source]
             is_given = all(isinstance(tensor, Tensor) for tensor in tensors)
+            is_read_again = self._call.repeats and variable.role is not Role.CARRY and any(t.written for t in traces)
             self._inputs[variable] = Input(
                 variable.role,
                 variable.name,
@@ -146,6 +147,7 @@ class _Cutter:
                 is_written=bool(writers),
                 is_quiet=all(variable in trace.quiet for trace in writers),
                 writes=tuple(write for trace in writers for write in trace.written[variable]),
+                is_read_late=not writers and (is_read_again or any(variable in trace.late for trace in traces)),
             )
         return self._inputs[variable]
 

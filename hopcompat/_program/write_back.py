@@ -15,9 +15,11 @@ from hopcompat._assertions import ensure
 from hopcompat._call import Peeled, Tree
 from hopcompat._interop import export_buffers
 from hopcompat._ir import tracer
+from hopcompat._ir.records import Loop
 from hopcompat._program import aliases, layer_rows, transform_state
 from hopcompat._program.program import Arguments, Input, Program
 from hopcompat._results import join, same_type
+from hopcompat._staging import identity
 from hopcompat._staging.identity import WROTE_START
 from hopcompat._state.paths import Slot
 from hopcompat._state.types import Type
@@ -86,6 +88,8 @@ def _write_back(
         # To the body around us, the writer is not our `copy_` but what the user wrote.
         for target in [target for target in new if target.role is Role.CAPTURED]:
             enclosing.writes[_compat.storage_of(enclosing.lift(tensors[target.sources[0]]))][-1:] = target.writes
+        late = [tensors[i] for given in program.inputs if given.is_read_late for i in given.sources]
+        enclosing.history.note_operator(map(enclosing.lift, late))
 
     def unchanged(carry: Input) -> Tensor:
         tensor = tensors[carry.sources[0]]
@@ -103,7 +107,15 @@ def _write_back(
     held = iter(carries[count:])
     for slot, (held_type, positions) in zip(arguments.places, program.assigned):
         _assign(slot, held_type, held if positions is None else (produced[i] for i in positions))
+        if identity.is_followed() and _may_skip(program):
+            identity.note_rebuilt(slot.name, slot.get())
     return carries[:count], result
+
+
+def _may_skip(program: Program) -> bool:
+    """Whether the data decide if an assignment in it happens."""
+    records = [part.record for part in program.parts]
+    return any(not record.xs if isinstance(record, Loop) else len(record.graphs) > 1 for record in records)
 
 
 def _assign(slot: Slot, held_type: Type, tensors: Iterator[Tensor]) -> None:

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
+from torch.utils import checkpoint
 
 from hopcompat import _compat, _context
 from hopcompat._assertions import ensure
@@ -83,20 +85,53 @@ def branch(number: int, flag: Flag, first: Side, second: Side) -> None:
         ensure(flag, f"The code at {site.line} ran `{site.raises[1]}`.")
         first()
     else:
-        try:
-            choose(site, Variables(site, first, flag.device), flag, first, second)
-        except (Differs, Opaque, CarryError):
-            if (session := current_session()) is None:
-                if export is None or len(answers := (export.answers or {}).get(site, set())) != 1:
-                    raise
-                (taken,) = answers
-                message = f"The condition at {site.line} is {not taken}, and export kept only the example's side."
-                ensure(flag if taken else ~flag, message)
-                first() if taken else second()
-                return
-            answer = constants.decided(session, flag) if outcomes.current.decides and outcomes.current.in_trip else None
-            # Otherwise the capture traces the rest of the body once for each answer.
-            first() if (flag if answer is None else answer) else second()
+        with uncatchable():
+            is_merged = _merged(site, flag, first, second)
+        if not is_merged:
+            first() if _answer(site, flag) else second()
+
+
+@contextlib.contextmanager
+def uncatchable() -> Iterator[None]:
+    """An error in a traced block happens on some trips only, so it ends the trace even if the user catches it."""
+    try:
+        yield
+    except Exception as error:
+        session = current_session() if outcomes.current.in_trip else None
+        if session is not None and not ends_recomputation(error):
+            session.refusal = session.refusal or error
+        raise
+
+
+def ends_recomputation(error: BaseException) -> bool:
+    return type(error).__module__ == checkpoint.__name__
+
+
+def _merged(site: Site, flag: Tensor, first: Side, second: Side) -> bool:
+    """Returns False if no `cond` can merge the sides, and one of them may be taken instead."""
+    try:
+        choose(site, Variables(site, first, flag.device), flag, first, second)
+    except (Differs, Opaque, CarryError):
+        if current_session() is None and len(_answers_of_example(site)) != 1:
+            raise
+        return False
+    return True
+
+
+def _answers_of_example(site: Site) -> set[bool]:
+    export = _context.switches.export
+    return set() if export is None else (export.answers or {}).get(site, set())
+
+
+def _answer(site: Site, flag: Tensor) -> Flag:
+    """For a tensor, the capture traces the rest of the body once for each of its values."""
+    if (session := current_session()) is None:
+        (taken,) = _answers_of_example(site)
+        message = f"The condition at {site.line} is {not taken}, and export kept only the example's side."
+        ensure(flag if taken else ~flag, message)
+        return taken
+    answer = constants.decided(session, flag) if outcomes.current.decides and outcomes.current.in_trip else None
+    return flag if answer is None else answer
 
 
 def _in_export(export: _context.Export, site: Site, flag: Flag) -> Flag:

@@ -11,7 +11,6 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
-from torch.utils import checkpoint
 
 from hopcompat import _compat, _context, _trees
 from hopcompat._assertions import ensure
@@ -152,11 +151,14 @@ class _Loop:
             return None
         finally:
             reached, outcomes.current.reached = outcomes.current.reached, outcomes.current.outside
+        if (session := current_session()) is not None and session.refusal is error:
+            session.refusal = None  # It has ended only this attempt.
         find = Finder(self._body, reached)
         try:
             amended = plans.amended(plan, error, find, self._done, self._may_start_from_zeros)
             if amended.may_raise and self._ends_on_tensor and _compat.is_tracing():
-                raise error
+                with branches.uncatchable():
+                    raise error
             return amended._replace(cause=outcomes.cause_of(error)) if self._repeats and not amended.cause else amended
         finally:
             del error  # Its frames hold this one.
@@ -206,7 +208,7 @@ class _Loop:
             return not any(id(held) in outcomes.current.outside for _, held in error.lists)
         if not isinstance(error, Exception):
             return plans.is_addressed(plan, error, self._listens)
-        return not isinstance(error, (Warning, SetupError)) and type(error).__module__ != checkpoint.__name__
+        return not isinstance(error, (Warning, SetupError)) and not branches.ends_recomputation(error)
 
     def _start_wrappers(self) -> None:
         """Where no host call can take their items trip by trip, all are taken now."""
@@ -303,7 +305,8 @@ class _Loop:
 
         def report() -> None:
             if is_sure or branches.is_traced(self._going):
-                outcomes.stays_python(site, cause, self._ends_on_tensor)
+                with branches.uncatchable():
+                    outcomes.stays_python(site, cause, self._ends_on_tensor)
 
         outcomes.note(site, None, cause)
         with outcomes.setting(repeats=self._repeats) if self._repeats else contextlib.nullcontext():

@@ -340,6 +340,7 @@ class _FunctionTrace:
             draws=session.draws,
             inner=session.inner,
             orders=result_layouts.noted(session, self._values),
+            late=self._late,
         )
         session.selections.clear()
 
@@ -354,6 +355,8 @@ class _FunctionTrace:
             for window in aliasing.windows_in(state, carry.source)
             if history.used_after_write(given[carry], given[state], window)
         ]
+        late = history.used_since_write_to(given[variable] for variable in written)
+        self._late = {variable for variable, tensor in given.items() if _compat.storage_of(tensor) in late}
         self.strides_out = [value.stride() for value in carried.values()]
         self.layouts_in = [_layout(given[carry]) for carry in carried]
         self.layouts_out = [_layout(value) for value in carried.values()]

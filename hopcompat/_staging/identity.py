@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from hopcompat import _compat
+from hopcompat import _compat, _trees
 from hopcompat._call import Call, Function, Tree, Use
 from hopcompat._compat.layouts import estimates
 from hopcompat._errors import Peel, StateError, fail, is_library, located
@@ -23,6 +23,7 @@ from hopcompat._results import split
 from hopcompat._staging import aliasing
 from hopcompat._staging.capture import Captured
 from hopcompat._staging.flow import TRIPS, Aliases, Flow, Origin
+from hopcompat._trace import side_effects
 from hopcompat._trace.session import Session, current_session
 from hopcompat._trace.variables import Role, Variable
 
@@ -61,6 +62,9 @@ class _Frame:
     autograd: set[str] = dataclasses.field(default_factory=set)  # the attributes that the user's code has read
     outside: set[int] = dataclasses.field(default_factory=set)  # the ids of the tensors that are no stand-ins
     items: list[_Item] = dataclasses.field(default_factory=list)
+    # The containers that inner operators have rebuilt, each with its place's name and what it held then
+    rebuilt: list[tuple[str, object, list[object]]] = dataclasses.field(default_factory=list)
+    writes_outside: bool = False  # whether it writes to a copy, where Python may write to a tensor from outside
 
     def alternatives(self, value: object) -> list[object]:
         """The objects that `value` may be."""
@@ -111,6 +115,12 @@ def is_skipping() -> bool:
 def note_item(name: str, tensor: Tensor, is_written_later: bool) -> None:
     if (frame := _current()) is not None:
         frame.items.append(_Item(name, tensor, is_written_later))
+
+
+def note_rebuilt(name: str, value: object) -> None:
+    """A place has got a new container, where Python may have left it the one that it had."""
+    if (frame := _current()) is not None:
+        frame.rebuilt += [(name, node, list(_trees.children(node) or ())) for node in _trees.containers(value)]
 
 
 def note_comparison(a: Tensor, b: Tensor) -> None:
@@ -183,6 +193,9 @@ class Identities:
                 new, result = function(given, x)
         finally:
             _stack.frames.pop()
+        for name, node, children in frame.rebuilt:
+            if [*map(id, _trees.children(node) or ())] != [*map(id, children)]:
+                fail(StateError, side_effects.changed_and_replaced(name))
         outputs = [*new, *([] if call.repeats else split(result)[0])]
         with session.bookkeeping():
             run = self._runs[number] = self._analysed(frame, outputs)
@@ -194,7 +207,8 @@ class Identities:
     def _analysed(self, frame: _Frame, outputs: list[Tensor]) -> _Followed:
         session = frame.session
         carries = [session.variable_of(start) for start in frame.starts]
-        tensors = [*outputs, *(item.tensor for item in frame.items)]
+        copies = [result for result, _ in frame.candidates.values() if _compat.version(result) and session.owns(result)]
+        tensors = [*outputs, *(item.tensor for item in frame.items), *copies]
         tensors += [other for _, others in frame.candidates.values() for other in others if isinstance(other, Tensor)]
         compared = [value for pair in frame.compared for value in pair if isinstance(value, Tensor)]
         frame.outside = {id(tensor) for tensor in (*tensors, *compared) if not session.owns(tensor)}
@@ -231,8 +245,9 @@ class Identities:
         written = {i for i, start in enumerate(held) if session.unwrap(start.tensor) is not start.start}
         if self._call.repeats:
             flow = _with_whole_views(flow, written | flow.upstream(written), outputs, frame.starts)
-        copies = [result for result, _ in frame.candidates.values() if _compat.version(result) and session.owns(result)]
-        through = {origin.number for result in copies for origin in possible(result) if origin.kind == "start"}
+        missed = {origin for result in copies for origin in possible(result)}
+        through = {origin.number for origin in missed if origin.kind == "start"}
+        frame.writes_outside |= any(origin.kind == "outside" for origin in missed)
         return _Followed(frame, outputs, flow, written, [possible(item.tensor) for item in frame.items], through)
 
     def _from_outside(self, tensor: Tensor) -> Origin:
@@ -273,6 +288,7 @@ class Identities:
             self._check_comparisons(other, call.repeats and other is run)
             if (frame := _current()) is not None:
                 frame.autograd |= other.frame.autograd
+                frame.writes_outside |= other.frame.writes_outside
         if not call.repeats or (call.kind == "scan" and isinstance(call.trips, int) and call.trips == 0):
             return
         self._check_autograd(run)
@@ -356,6 +372,9 @@ class Identities:
         call, flow, names = self._call, run.flow, self._call.carry_names
         reached = {carry for carry in run.written | flow.upstream(run.written) if self._uses[carry]}
         cyclic = reached & self._cyclic(run)
+        if run.frame.writes_outside and call.references is not None:
+            message = "The loop writes in place to a result of an `if`, which may be a tensor with another name too."
+            fail(StateError, f"{message}\nAssign a `.clone()` in the `if`, or write `x = x + y` for `x += y`.")
         for carry in sorted(run.through_copies) if call.references is not None else ():
             if carry >= len(call.carry) - call.rebound and self._is_visible(carry):
                 _refuse_write(names[carry])

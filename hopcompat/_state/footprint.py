@@ -19,6 +19,7 @@ from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 import torch
 
+from hopcompat import _trees
 from hopcompat._state.bytecode import Uses, uses_of
 from hopcompat._state.origins import Origin, module_of, origin
 from hopcompat._state.volatile import volatile_builtin, volatile_frame
@@ -56,6 +57,7 @@ class Footprint:
     globals: list[tuple[Namespace, set[str]]] = field(default_factory=list)
     environment: set[str | None] = field(default_factory=set)  # the variables that were read. None stands for all.
     receivers: set[int] = field(default_factory=set)  # the ids of the objects whose built-in methods were called
+    opened: set[int] = field(default_factory=set)  # the ids of the dataclasses that were flattened
     touched: set[int] = field(default_factory=set)  # the ids of the tensors that got a stand-in, at any depth
     fetched: set[int] = field(default_factory=set)  # and of those whose values were read
     decisions: list[Decision] = field(default_factory=list)
@@ -248,6 +250,9 @@ class _Watcher:
         self.has_run = True
         if id(code) in _SHOWS_SYMBOL or id(code) in _READS_ENVIRONMENT:
             self._note_read(frame)
+        elif code is _trees.fields_of.__code__:
+            for footprint in _thread.footprints:
+                footprint.opened.add(id(frame.f_locals["instance"]))
         elif kind is Origin.STANDARD and (name := volatile_frame(frame)):
             self._volatile(frame, name)
         elif kind not in (Origin.USER, Origin.LAYERS) or not self._is_muted(frame):

@@ -68,6 +68,12 @@ class History:
                 return storage in _storages(tensor for when, tensor in self._uses if when > clock)
         return False
 
+    def used_since_write_to(self, state: Iterable[Tensor]) -> set[int]:
+        """The storages that are read after the first write to any of `state`."""
+        targets = set(_storages(state))
+        first = next((clock for clock, storage in enumerate(_storages(self._writes)) if storage in targets), None)
+        return set() if first is None else set(_storages(tensor for when, tensor in self._uses if when > first))
+
     def may_hang_on_layout(self) -> bool:
         if self.windows or self.inner_may_copy:
             return True

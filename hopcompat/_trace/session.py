@@ -120,7 +120,7 @@ class Session(Tracer):
         self.seed_draws = False  # whether a draw came from the carried seed
         self.needs_seed = False  # for a draw that torch cannot trace
         self.inner: list[Any] = []  # a `Lowering` for each loop and branch in the body
-        self.refusal: HopCompatError | None = None
+        self.refusal: Exception | None = None
         self.internal = False
         self.is_in_backward = False
         self.path: BranchPath | None = None  # None where a question cannot be answered

@@ -72,6 +72,7 @@ class Trace:
     draws: bool
     inner: list[Any]
     orders: dict[Output, tuple[Order, Order]] = field(default_factory=dict)  # in memory, before and after
+    late: set[Variable] = field(default_factory=set)  # read after a write to another
     cotangents: dict[Output, Node] = field(default_factory=dict)
     gradients: dict[Variable, Node] = field(default_factory=dict)
     failure: Exception | None = None

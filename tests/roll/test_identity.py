@@ -6,6 +6,7 @@ import dataclasses
 import types
 import warnings
 
+import plain
 import pytest
 import torch
 from harness import DEVICE, ON_XLA, assert_same, lowerings
@@ -249,6 +250,66 @@ def an_attribute_that_gets_a_changed_object(o):
     return state
 
 
+@stays_python("also gives `o.state` another container")
+def an_object_that_is_sometimes_replaced_and_then_changed(o):
+    for row in o.x:
+        if row.sum() > 99:
+            o.state = State(row * 2)
+        o.state.h = o.state.h + row
+
+
+@stays_python("may be a tensor with another name")
+def an_attribute_that_is_sometimes_a_second_name_and_then_written(o):
+    for t, row in enumerate(o.x):
+        if t % 2:
+            o.u = o.v
+        o.u += row
+        o.u = o.u * 0.5
+
+
+@rolls
+def a_first_value_that_an_if_writes_and_then_reads(o):
+    h = o.u
+    for row in o.x:
+        if row[0] < 99:
+            o.u.add_(row)
+            h = h * 2
+    return h
+
+
+@rolls
+def a_first_value_that_is_written_and_then_read_before_a_break(o):
+    h = o.u
+    for row in o.x:
+        o.u.add_(row)
+        h = h * 2
+        if h.sum() > 1e9:
+            break
+    return h
+
+
+@rolls
+def a_first_value_that_an_inner_loop_writes_and_then_reads(o):
+    h = o.u
+    for row in o.x:
+        total = row * 0
+        for number in row:
+            total = total + h
+            o.u.add_(number)
+        h = total / 4
+    return h
+
+
+@stays_python("KeyError")
+def an_error_in_an_if_that_a_with_swallows(o):
+    for row in o.x:
+        with contextlib.suppress(KeyError):
+            if row[0] > 0:
+                o.u = o.u + row
+                o.u = vars(State)["missing"]
+        o.v = o.v + o.u
+
+
 @stays_python("holds an object that has another name")
 def dataclasses_that_swap(o):
     a, b = o.state, o.other
@@ -397,6 +458,32 @@ def test_all_that_the_caller_can_reach_is_python_s(function, target):
     messages = [str(warning.message) for warning in caught if warning.filename == __file__]
     assert [cause in message for message in messages] == ([] if cause is None else [True])
     assert cause is not None or any(lowering.call.repeats for lowering in seen)
+
+
+def until_large(state, o):
+    total = o.x.sum() * 0
+    while total < 3:
+        total, state = total + 1, o.state
+    return state.h
+
+
+@pytest.mark.skipif(ON_XLA, reason="the guard is the same on every device")
+def test_a_program_knows_the_fields_of_an_object_that_the_body_only_hands_on():
+    o, function = world(3), hc.compile(hc.roll(until_large, strict=True))
+    for state in (o.state, o.other, o.state):
+        assert_same(function(state, o), o.state.h)
+
+
+def test_an_operator_may_write_its_first_carry_in_a_branch_that_has_read_it():
+    def run(ops, o):
+        def step(h, row):
+            return ops.cond(row[0] < 99, lambda: o.u.copy_(h + row) * 2, lambda: h * 1), row
+
+        return ops.scan(step, o.u, o.x)[0], o.u
+
+    with hc.lowered(), lowerings() as seen:
+        assert_same(run(hc, world(4)), run(plain, world(4)))
+    assert seen
 
 
 def swapping(o, row):

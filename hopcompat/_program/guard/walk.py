@@ -291,7 +291,7 @@ class Walk:
                 source.require(f"len({variable}) == {len(value)}", f"the length of `{name}`")
 
     def _is_whole(self, value: object) -> bool:
-        return self._everything or paths.is_read_whole(type(value))
+        return self._everything or id(value) in self._footprint.opened or paths.is_read_whole(type(value))
 
     def _attributes(self, code: str, owner: object, held: Namespace, name: str) -> None:
         """If any attribute may be read, a new one makes a difference. Otherwise only one that the body names does."""
