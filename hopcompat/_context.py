@@ -55,6 +55,8 @@ class _Switches(threading.local):
         self.channel: Any = None
         # The ids of the lists, and the memory of the tensors, of which the running loop reads copies
         self.copied: frozenset[int] = frozenset()
+        # The trace that a rolled loop runs in, if any, and the containers of which it carries copies, by variable
+        self.carried: tuple[object, list[tuple[str, object]]] = None, []
         # Set by `hopcompat.export`, for the rolled functions that it meets
         self.export: Export | None = None
         # Whether validation is running the user's code

@@ -18,6 +18,7 @@ from hopcompat._context import switches
 from hopcompat._errors import warn_uncompiled
 from hopcompat._ir.records import Count
 from hopcompat._ir.tracer import lock
+from hopcompat._program import originals
 from hopcompat._program.autograd import Runner
 from hopcompat._program.compiled import Bound, CompiledPart
 from hopcompat._program.execute import execute
@@ -126,6 +127,7 @@ class Programs:
 
     def _validated(self, site: _Site, request: Request, entry: _Entry, match: Match) -> tuple[list[Tensor], Tree]:
         """Runs a program that is not trusted yet. If it is wrong, it is dropped before it has changed anything."""
+        originals.check(entry.program, match.arguments)  # It names the cause, which a mismatch cannot.
         validation = entry.validation
         try:
             with validation.of(request, match, entry.parts) as runners:

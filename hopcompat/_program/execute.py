@@ -12,10 +12,9 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from hopcompat import _compat
 from hopcompat._backends.stock import export
 from hopcompat._call import Tree
-from hopcompat._context import switches
 from hopcompat._errors import StateError, fail
 from hopcompat._ir.records import Branch, Loop, Record, all_nodes, is_random
-from hopcompat._program import absence, layer_rows, stale, transform_levels
+from hopcompat._program import absence, layer_rows, originals, stale, transform_levels
 from hopcompat._program.autograd import Runner, Uncompiled, may_be_written, run_with_gradients
 from hopcompat._program.program import Arguments, Input, Part, Program
 from hopcompat._program.write_back import write_back
@@ -31,15 +30,8 @@ def execute(program: Program, arguments: Arguments, runners: Sequence[Runner] = 
     """The final carries, and the functions' result: stacked for a scan. `runners` has one for each part, or none."""
     if program.label == "associative_scan":
         refuse_effects(program)
-    if switches.copied:
-        _refuse_stale_copies(program, arguments)
+    originals.check(program, arguments)
     return write_back(program, arguments, *results_of(program, arguments, runners))
-
-
-def _refuse_stale_copies(program: Program, arguments: Arguments) -> None:
-    written = [arguments.tensors[i] for given in program.inputs if given.is_written for i in given.sources]
-    if not switches.copied.isdisjoint([*map(_compat.storage_of, written), *(id(p.holder) for p in arguments.places)]):
-        fail(StateError, "The loop changes the list that it is over, or one of its tensors.\nLoop over a copy.")
 
 
 def results_of(program: Program, arguments: Arguments, runners: Sequence[Runner] = ()) -> tuple[Values, list[Tensor]]:

@@ -17,7 +17,7 @@ from hopcompat._compat.transforms import in_vmap
 from hopcompat._operators.carry import Carry
 from hopcompat._operators.peeling import Peeling
 from hopcompat._operators.while_loop import While
-from hopcompat._roll import aliases, listed, outcomes, output, sequences, slices, surroundings, zeros
+from hopcompat._roll import aliases, listed, objects, outcomes, output, sequences, slices, surroundings, zeros
 from hopcompat._roll.branches import is_traced
 from hopcompat._roll.items import Items, Segment
 from hopcompat._roll.packing import BARE_TENSOR, Opaque, Packed, Unrollable, unpack, zeros_of
@@ -101,7 +101,8 @@ class Attempt:
             raise output.Wanted
         for wrapper in self._sequence.wrappers:
             wrapper.started = self.done
-        with variables.restoring(), surroundings.channel_for(self._plan.surroundings) as channel:
+        copying = objects.copying({name: variables[name] for name in site.carried if name in carry})
+        with variables.restoring(), surroundings.channel_for(self._plan.surroundings) as channel, copying:
             trip.count = None if channel is None else channel.count
             for name in (*grown, *[name for name in site.assigned if name not in shared]):
                 variables[name] = UNBOUND

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import operator
 from collections.abc import Iterable, Mapping
@@ -9,7 +10,7 @@ from dataclasses import dataclass, field
 
 from torch import Tensor
 
-from hopcompat import _trees
+from hopcompat import _compat, _context, _trees
 from hopcompat._roll import outcomes
 from hopcompat._roll.aliases import active_session
 from hopcompat._roll.packing import Unrollable
@@ -17,6 +18,7 @@ from hopcompat._roll.sites import Notes, Site
 from hopcompat._roll.variables import shown
 from hopcompat._staging import identity
 from hopcompat._trace.numbers import Number, kind_of
+from hopcompat._trace.session import current_session
 from hopcompat._trees import containers
 
 
@@ -66,8 +68,8 @@ class Copies:
 
 def _refusal(name: str) -> Unrollable:
     return Unrollable(
-        f"`{shown(name)}` holds an object that has another name too, and that is changed or tested with `is`. Make a "
-        "new object for each change, or keep its tensors in variables."
+        f"`{shown(name)}` holds an object that has another name too, and that may be changed or tested with `is`. "
+        "Make a new object for each change, or keep its tensors in variables."
     )
 
 
@@ -121,6 +123,28 @@ def part(notes: Notes, values: Mapping[str, object]) -> None:
     _current().parted += [_Watched(name, node) for name, node in (*copies, *notes.originals)]
 
 
+def copying(values: Mapping[str, object]) -> contextlib.AbstractContextManager[None]:
+    """While a loop carries copies of these variables' containers, its body must assign nothing to the originals."""
+    nodes = [
+        (shown(name), node)
+        for name, value in values.items()
+        if not isinstance(value, (Tensor, int, float))
+        for node in _mutable(value)
+    ]
+    kept = _mutable(outcomes.current.kept) if nodes else []
+    nodes = [(name, node) for name, node in nodes if not _holds(kept, node)]
+    return _context.setting(carried=(current_session(), nodes)) if nodes else contextlib.nullcontext()
+
+
+def _may_part_from_copy(node: object, outlives_loop: bool) -> bool:
+    """Whether it is older than the running loops, and they change it, or the code after them may."""
+    if id(node) not in outcomes.current.oldest:
+        return False
+    is_frozen = isinstance(node, tuple) or getattr(getattr(node, "__dataclass_params__", None), "frozen", False)
+    is_changed = any(isinstance(leaf, (_compat.FunctionalTensor, Number)) for leaf in _trees.leaves(node))
+    return is_changed or (outlives_loop and not is_frozen and not _compat.is_exporting())
+
+
 class Start:
     """The containers that a trip has been given for its carried variables."""
 
@@ -148,6 +172,10 @@ class Start:
             is_own &= sum(other is node for _, other in new) == 1
             is_seen = bool(names) if isinstance(node, tuple) and name in names else not isinstance(node, tuple)
             if not is_own and is_seen and (names or name in site.changed_later):
+                raise _refusal(name)
+        for name, node in (*new, *((watched.name, watched.container) for watched in copies.parted)):
+            is_copied = name in self._given and not _holds(self._kept, node)
+            if is_copied and _may_part_from_copy(node, name in site.read_after):
                 raise _refusal(name)
         carried = [*(watched.container for watched in given), *(node for _, node in new)]
         for name, node in copies.listed:

@@ -44,6 +44,7 @@ class _Current(threading.local):
         self.decides = True  # whether a condition on constant tensors may be decided while tracing
         self.reached: dict[int, str] = {}  # by id, the names of all that the latest traced trip could reach
         self.outside: dict[int, str] = {}  # the same for the trip that is being traced
+        self.oldest: dict[int, str] = {}  # and for the outermost such trip
         # The lists outside the running loops that their trips add to: each with its places, and by its id
         self.outer: dict[str, tuple[Growing, list[Slot]]] = {}
         self.hidden: dict[int, Growing] = {}

@@ -247,7 +247,8 @@ def _refuse_iterators(variables: Variables, may_write: bool) -> None:
 
 def _in_trip() -> contextlib.AbstractContextManager[None]:
     outside = aliases.active_session().scope.names
-    return outcomes.setting(in_trip=True, outside=outside, ties=[], copies=objects.Copies())
+    oldest = outcomes.current.oldest if outcomes.current.in_trip else outside
+    return outcomes.setting(in_trip=True, outside=outside, oldest=oldest, ties=[], copies=objects.Copies())
 
 
 def _outputs(name: str, segment: Segment, last: object, variables: Mapping[str, object]) -> Values:

@@ -422,6 +422,8 @@ class Identities:
             twins = [
                 i for i, other in enumerate(flow.possible) if origins & other and flow.exact[i] != flow.exact[carry]
             ]
+            if flow.may_skip and flow.exact[carry].kind == "start":  # Nothing counts the trips that are not skipped.
+                return flow.exact[carry].number != carry
             return flow.exact[carry].kind == "fresh" and (bool(twins) or any(o.kind != "fresh" for o in origins))
 
         def shows(origins: Collection[Origin], own: int | None, is_written: bool) -> bool:

@@ -300,6 +300,66 @@ def a_first_value_that_an_inner_loop_writes_and_then_reads(o):
     return h
 
 
+@stays_python("is part of `o.state`")
+def an_object_that_is_sometimes_replaced_and_changed_under_another_name(o):
+    first = o.state
+    for row in o.x:
+        first.h = first.h + row
+        o.u = o.u + o.state.h
+        if row.sum() > 99:
+            o.state = State(row * 2)
+
+
+@stays_python("is part of `state`")
+def a_variable_whose_first_object_is_changed_under_another_name(o):
+    state = o.state
+    for row in o.x:
+        o.state.h = o.state.h + row
+        o.u = o.u + state.h
+        if row.sum() > 99:
+            state = State(row * 2)
+
+
+@stays_python("holds an object that has another name")
+def a_variable_that_gets_an_object_which_the_next_trip_changes(o):
+    state = State(o.u * 1)
+    for row in o.x:
+        o.state.h = o.state.h + row
+        o.u = o.u + state.h
+        state = o.state
+
+
+@stays_python("holds an object that has another name")
+def a_variable_that_sometimes_gets_an_object_which_the_next_trip_changes(o):
+    state = State(o.u * 1)
+    for row in o.x:
+        o.state.h = o.state.h + row
+        o.u = o.u + state.h
+        if row[0] > 0:
+            state = o.state
+
+
+@stays_python("the code after the loop writes in place")
+def a_swap_before_a_break_and_then_a_write(o):
+    h, seen = o.u * 1, []
+    for t, row in enumerate(o.x):
+        h, o.v = o.v, h
+        seen.append(row * 2)
+        if row.sum() * 0 + t > 3:
+            break
+    h.mul_(2)
+    return h, seen
+
+
+@stays_python("holds an object that has another name")
+def a_variable_that_gets_an_object_which_is_changed_after_the_loop(o):
+    state = State(o.u * 1)
+    for row in o.x:
+        o.u, state = o.u + state.h * row, o.state
+    o.state.h = o.u
+    return state
+
+
 @stays_python("KeyError")
 def an_error_in_an_if_that_a_with_swallows(o):
     for row in o.x:
@@ -460,18 +520,15 @@ def test_all_that_the_caller_can_reach_is_python_s(function, target):
     assert cause is not None or any(lowering.call.repeats for lowering in seen)
 
 
-def until_large(state, o):
-    total = o.x.sum() * 0
-    while total < 3:
-        total, state = total + 1, o.state
-    return state.h
-
-
-@pytest.mark.skipif(ON_XLA, reason="the guard is the same on every device")
 def test_a_program_knows_the_fields_of_an_object_that_the_body_only_hands_on():
-    o, function = world(3), hc.compile(hc.roll(until_large, strict=True))
-    for state in (o.state, o.other, o.state):
-        assert_same(function(state, o), o.state.h)
+    def last(state, o):
+        return hc.scan(lambda _, row: (o.state, row), state, o.x)[0]
+
+    o, function = world(3), hc.compile(last)
+    with lowerings() as seen:
+        for state in (o.state, o.other, o.state):
+            assert_same(function(state, o).h, o.state.h)
+    assert seen
 
 
 def test_an_operator_may_write_its_first_carry_in_a_branch_that_has_read_it():
