@@ -82,4 +82,5 @@ class _Collected(torch.autograd.Function):
             warnings.warn(message, stacklevel=1)
             return gradient
         rows = collected[:, -1].nonzero().flatten()
-        return torch.sparse_coo_tensor(rows[None], gradient[rows], gradient.shape, check_invariants=False)
+        # On torch 2.11, `torch.sparse_coo_tensor` warns about its checks whatever it is passed.
+        return torch.ops.aten.embedding_sparse_backward(gradient[rows], rows, gradient.shape[0], -1, False)
