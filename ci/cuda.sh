@@ -17,12 +17,13 @@ if $simulated; then
     $installed || environment .venv-simulated "${PYTHON:-python3}" torch==2.11.0 'nvidia-cuda-crt==13.0.*' -e '.[dev]'
     export PYTHONPATH=tests
     # The simulator has no sparse kernels, builds no binaries, and is not in a new process. Its cuDNN takes only
-    # flattened weights. Triton's interpreter is too slow for thousands of trips or for training.
+    # flattened weights. Triton's interpreter is too slow for thousands of trips, for large samples or for training.
     arguments+=(
         -p simulated_gpu
         --deselect=tests/test_layouts.py::test_a_sparse_gradient_stays_sparse_and_names_the_same_rows
         --deselect=tests/test_export.py::test_{aotinductor,runs_without_hopcompat,'state_outside_a_loop[lstm_and_gru]'}
         --deselect=tests/test_compile.py::test_long_loops_and_their_errors
+        --deselect=tests/test_samplers.py::test_one_program_serves_every_batch_size_and_the_draws_export
         --deselect=tests/test_mnist.py::test_{tied_training_follows_the_python_loop,the_spiking_example_trains_compiled}
     )
 else
@@ -47,7 +48,7 @@ important=(
     tests/test_{gradients,random,export_gradients}.py
     tests/cuda/test_{kernels,number_devices}.py
     tests/transforms/test_{lanes,crossed}.py
-    tests/test_{compile,export}.py
+    tests/test_{compile,export,same_draws}.py
 )
 selection=("${important[@]}" -k "not test_cases.py or batch_norm_1d" --dist load --maxschedchunk 1)
 if $simulated; then

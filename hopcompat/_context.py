@@ -14,6 +14,9 @@ from torch import Tensor
 from hopcompat import _compat
 from hopcompat._call import Request, Tree
 
+# For a loop and the generators' state before it: each state after it, and whether the loop took a seed
+Draws = dict[tuple[object, int], set[tuple[int, bool]]]
+
 
 class Programs(Protocol):
     calls: int
@@ -41,6 +44,10 @@ class _Switches(threading.local):
         self.after_break = False
         # How many reentrant checkpoints were running when `lowered` or `after_break` was switched on
         self.checkpoints_outside = 0
+        # Inside `lowered()`, how many saved-tensor hooks are around it. Every other kind of checkpoint sets one.
+        self.hooks_outside: int | None = None
+        # While a reentrant checkpoint recomputes, what its rolled loops drew the first time
+        self.first_draws: Draws | None = None
         # Those of the `hopcompat.compile`d function that is running
         self.programs: Programs | None = None
         # Whether the body that is being traced has a `torch.func` transform or a forward-mode level around it
@@ -92,7 +99,8 @@ def lowered() -> contextlib.AbstractContextManager[None]:
 
 @contextlib.contextmanager
 def _lowered() -> Iterator[None]:
-    with setting(checkpoints_outside=checkpoints_outside(), lowered=True):
+    hooks = _compat.count_saved_tensor_hooks() if switches.hooks_outside is None else switches.hooks_outside
+    with setting(checkpoints_outside=checkpoints_outside(), hooks_outside=hooks, lowered=True):
         yield
 
 
@@ -103,16 +111,24 @@ def checkpoints_outside() -> int:
 
 
 def lower_in_recomputation() -> None:
-    """A reentrant checkpoint runs its function again in backward, when the block that switched lowering on has ended.
+    """A checkpoint runs its function again in backward, outside the block or the thread that switched lowering on.
 
-    As a Python loop, the operator that is being lowered would then draw other random numbers.
+    As a Python loop, the operator that is being lowered would then save other tensors and draw other random numbers.
     """
-    if not switches.lowered and not switches.after_break:
-        return
-    now = {name: getattr(switches, name) for name in ("lowered", "after_break", "programs")}
-    for ctx in _compat.reentrant_checkpoints()[switches.checkpoints_outside :]:
-        if not isinstance(ctx.run_function, _Under):
-            ctx.run_function = _Under({**now, "checkpoints_outside": 0}, ctx.run_function)
+    if switches.hooks_outside is not None:
+        _compat.wrap_recomputation(_lowered(), switches.hooks_outside)
+    if switches.lowered or switches.after_break:
+        now = {name: getattr(switches, name) for name in ("lowered", "after_break", "programs")}
+        for ctx in _compat.reentrant_checkpoints()[switches.checkpoints_outside :]:
+            if "lowered" not in (values := switches_in_recomputation(ctx)):
+                values.update(now, checkpoints_outside=0)
+
+
+def switches_in_recomputation(ctx: Any) -> dict[str, Any]:
+    """Those that a reentrant checkpoint's backward will set. The caller may add to them."""
+    if not isinstance(ctx.run_function, _Under):
+        ctx.run_function = _Under({}, ctx.run_function)
+    return ctx.run_function.values
 
 
 class _Under(NamedTuple):

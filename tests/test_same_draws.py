@@ -1,5 +1,6 @@
 """One seed gives the same draws with and without grad, and a draw refuses the arguments that torch's own refuses."""
 
+import contextlib
 import functools
 import math
 
@@ -149,6 +150,17 @@ def test_a_loop_that_is_lowered_only_for_its_checkpoints():
     assert_gradient_fits_the_draws(checkpoint(lambda x: scanned(x, checkpoints=2), x, use_reentrant=True), x)
 
 
+@pytest.mark.parametrize("wrap", WRAPS)
+@pytest.mark.parametrize("draw", [torch._standard_gamma, torch._sample_dirichlet])
+def test_tracing_a_draw_that_torch_runs_to_type_it_leaves_the_generator_alone(draw, wrap):
+    function = WRAPS[wrap](lambda x: hc.scan(lambda h, _: (h * draw(torch.ones_like(h)), None), x, length=3)[0])
+    results = []
+    for requires_grad in (False, False, True):
+        seed()
+        results.append(function(torch.ones(3, device=DEVICE, requires_grad=requires_grad)))
+    torch.testing.assert_close(results[1:], results[:2])
+
+
 def with_binomial(x):
     for _ in range(3):
         x = F.dropout(x, 0.2) * torch.binomial(torch.full_like(x, 3), torch.full_like(x, 0.8))
@@ -163,6 +175,75 @@ def test_a_loop_with_a_draw_that_rolls_only_without_grad():
         y = checkpoint(hc.lowered()(hc.roll(with_binomial)), x, use_reentrant=True)
     assert seen
     assert_gradient_fits_the_draws(y, x)
+
+
+def hooked(x, trips_that_draw):
+    """With grad it stays Python."""
+    for i in range(3):
+        x = x * 2
+        if i >= 3 - trips_that_draw:
+            x = x * (torch.rand(2, device=x.device) + 1).prod()
+        if x.requires_grad:
+            x.register_hook(torch.clone)
+    return x
+
+
+# A single small draw moves the generator as far as taking a seed does.
+@needs_torchs_generator
+@pytest.mark.filterwarnings("ignore:The loop at .* stays a Python loop")
+@pytest.mark.parametrize("trips_that_draw", [1, 3])
+@pytest.mark.parametrize("is_inside", [True, False])
+@pytest.mark.parametrize("wrap", WRAPS)
+def test_a_recomputation_that_would_draw_otherwise_raises_and_the_advice_works(wrap, is_inside, trips_that_draw):
+    def model(use_reentrant):
+        around = functools.partial(checkpoint, use_reentrant=use_reentrant)
+        if is_inside:
+            return functools.partial(around, WRAPS[wrap](hc.roll(hooked)))
+        return WRAPS[wrap](hc.roll(lambda *args: checkpoint(hooked, *args, use_reentrant=use_reentrant)))
+
+    with lowerings() as seen:
+        y = model(use_reentrant=True)(ones(), trips_that_draw)
+    assert seen
+    with pytest.raises(hc.GradientError, match="use_reentrant=False"):
+        y.sum().backward()
+    y = model(use_reentrant=False)(x := ones(), trips_that_draw)
+    torch.testing.assert_close(torch.autograd.grad(y.sum(), x)[0], y)
+
+
+@needs_torchs_generator
+@pytest.mark.filterwarnings("ignore:The loop at .* stays a Python loop")
+def test_a_loop_without_draws_may_roll_only_without_grad():
+    def doubled(x):
+        for _ in range(3):
+            x = x * 2
+            if x.requires_grad:
+                x.register_hook(torch.clone)
+        return F.dropout(x, 0.2)
+
+    x = ones()
+    with lowerings() as seen:
+        y = checkpoint(hc.lowered()(hc.roll(doubled)), x, use_reentrant=True)
+    assert seen
+    assert_gradient_fits_the_draws(y, x)
+
+
+@needs_torchs_generator
+@pytest.mark.parametrize("loop", LOOPS)
+def test_a_checkpoint_without_reentry_recomputes_each_loop_as_it_ran(loop):
+    def mixed(x):
+        with hc.lowered():
+            y = LOOPS[loop](x)
+        return y + scanned(x)
+
+    def twice(x):
+        return LOOPS[loop](x) + checkpoint(LOOPS[loop], x, use_reentrant=False)
+
+    for function, around in ((LOOPS[loop], hc.lowered()), (twice, hc.lowered()), (mixed, contextlib.nullcontext())):
+        x = ones()
+        with lowerings() as seen, around:
+            y = checkpoint(function, x, use_reentrant=False)
+        assert seen and len(y.unique()) > 1
+        torch.testing.assert_close(torch.autograd.grad(y.sum(), x)[0].sum(), y.sum())
 
 
 def test_an_exported_program_keeps_torch_s_random_operators():

@@ -168,10 +168,16 @@ def in_checkpoint() -> bool:
     return bool(hooks) and getattr(hooks[0], "__module__", None) == "torch.utils.checkpoint"
 
 
-def wrap_recomputation(wrap: Callable[[Any], Any]) -> None:
-    """Put `wrap`, once, around what backward will call for each `checkpoint` that is running."""
+def count_saved_tensor_hooks() -> int:
     with saved_tensor_hooks_off() as packers:
-        for frame in [cell.cell_contents for packer in packers for cell in getattr(packer, "__closure__", None) or ()]:
+        return len(packers)
+
+
+def wrap_recomputation(wrap: Callable[[Any], Any], outside: int = 0) -> None:
+    """Put `wrap`, once, around what backward will call for each running `checkpoint` within that many hooks."""
+    with saved_tensor_hooks_off() as packers:
+        inner = packers[::-1][outside:]
+        for frame in [cell.cell_contents for packer in inner for cell in getattr(packer, "__closure__", None) or ()]:
             if hasattr(frame, "recompute_fn") and not hasattr(frame, "hopcompat"):
                 frame.recompute_fn, frame.hopcompat = wrap(frame.recompute_fn), True
 

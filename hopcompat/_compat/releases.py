@@ -23,6 +23,11 @@ def inductor_loops_are_repaired() -> bool:
     return not is_before("2.11")
 
 
+def eager_scan_repeats_a_trip() -> bool:
+    """On 2.9 and 2.11 the operator runs its first trip twice, once to learn the shapes."""
+    return is_before("2.13")
+
+
 def inductor_transposes_lookups() -> bool:
     """On 2.9 and 2.11 the C++ for `xs[i].t()` uses the index before declaring it."""
     return not is_before("2.13")

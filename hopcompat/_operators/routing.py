@@ -160,7 +160,7 @@ def lower(request: Request) -> tuple[list[Tensor], Tree]:
         return dynamo.lower(request.build())
     if function_modes.are_active():
         return function_modes.beneath(lower, request)
-    if _compat.in_function_forward() and _compat.runs_for_real():
+    if (switches.hooks_outside is not None or _compat.in_function_forward()) and _compat.runs_for_real():
         lower_in_recomputation()
     if switches.programs is not None and _compat.runs_for_real():
         return switches.programs.call(request)

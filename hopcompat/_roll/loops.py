@@ -23,6 +23,7 @@ from hopcompat._roll.items import Reads, plain
 from hopcompat._roll.layers import Layers
 from hopcompat._roll.packing import Differs
 from hopcompat._roll.plans import Finder, Plan
+from hopcompat._roll.recomputation import with_same_draws
 from hopcompat._roll.sequences import Counted, Range
 from hopcompat._roll.sites import LONG, Site, sites
 from hopcompat._roll.surroundings import Surroundings
@@ -44,9 +45,10 @@ def iterate(number: int, iterable: Any, body: Body, finders: Sequence[slices.Fin
     """A `for` loop."""
     site = sites[number]
     if (sequence := iterables.counted(iterable)) is not None:
-        _Loop(site, body, sequence, finders).run()
+        with_same_draws(site, _Loop(site, body, sequence, finders).run)
     elif (stack := layers.layers_of(iterable)) is not None and stack.are_alike and site.going is None:
-        _Loop(site, body, Range(0, 1, len(stack.modules)), ()).over_layers(stack)
+        loop = _Loop(site, body, Range(0, 1, len(stack.modules)), ())
+        with_same_draws(site, functools.partial(loop.over_layers, stack))
     else:
         cause = python_loops.cause_for(iterable if stack is None else stack.modules)
         _Loop(site, body, Range(0, 1, None), ()).watched(plain(iterable), cause)
@@ -54,7 +56,7 @@ def iterate(number: int, iterable: Any, body: Body, finders: Sequence[slices.Fin
 
 def repeat(number: int, body: Body) -> None:
     """A `while` loop."""
-    _Loop(sites[number], body, Range(0, 1, None), ()).run()
+    with_same_draws(sites[number], _Loop(sites[number], body, Range(0, 1, None), ()).run)
 
 
 class _Loop:

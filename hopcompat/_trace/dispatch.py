@@ -143,7 +143,8 @@ class Operators(TorchDispatchMode):
             if random.is_untraceable(func, args):
                 session.needs_seed = True  # The body is traced again, with a draw from the seed in this place.
                 return torch.ones_like(args[0])
-            return self._call(func, args, kwargs)
+            with random.generator_kept(func):
+                return self._call(func, args, kwargs)
         if not random.has_rule(func):
             session.refuse(
                 TraceError,

@@ -18,6 +18,7 @@ from torch import Tensor, default_generator
 from torch.fx import Node
 
 from hopcompat import _compat
+from hopcompat._context import switches
 from hopcompat._errors import StateError, fail
 from hopcompat._ir import tracer
 from hopcompat._ir.records import Spec
@@ -159,6 +160,7 @@ def acts_once(what: str) -> str:
 class _Chain(threading.local):
     owner: object = None  # the trace in which the chained loops are called, or None
     seeds: dict[torch.device, Tensor] | None = None  # with which the last of them ended
+    taken = 0  # how many seeds this thread has taken from torch's generator, outside traces and validation
 
 
 _chain = _Chain()
@@ -187,7 +189,12 @@ def first_seed(effect: Effect, device: torch.device) -> Tensor:
     moves = effect.advances or (_compat.is_tracing() and _enclosing() is None)
     with contextlib.nullcontext() if moves else torch.random.fork_rng([device] if device.type == "cuda" else []):
         halves = torch.randint(2**30, (2,), dtype=torch.int64, device=device)
+    _chain.taken += moves and _compat.runs_for_real() and not switches.is_validating
     return halves[0] * 2**32 + halves[1]
+
+
+def seeds_taken() -> int:
+    return _chain.taken
 
 
 def pass_on(effect: Effect, last_seed: Tensor) -> None:

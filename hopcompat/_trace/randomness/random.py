@@ -7,6 +7,7 @@ are made this way with and without grad, since a reentrant `checkpoint` runs a l
 
 from __future__ import annotations
 
+import contextlib
 import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -21,6 +22,8 @@ from hopcompat._trace.randomness import samplers
 _LOW = 0xFFFFFFFF
 # For a distribution, its argument that must be above zero
 _POSITIVE = {"exponential": "lambd", "cauchy": "sigma", "log_normal": "std"}
+# Torch finds the type of these draws by running them, which takes fixed sizes and on CUDA moves the generator.
+_RUN_WHEN_TRACED = ("_sample_dirichlet", "_standard_gamma", "binomial")
 
 
 def _mix(x: Tensor) -> Tensor:
@@ -165,9 +168,21 @@ def has_rule(operator: Any) -> bool:
 
 
 def is_untraceable(operator: Any, args: Sequence[Tensor]) -> bool:
-    """Torch finds the type of these draws by running them, which takes fixed sizes. It is that of their argument."""
-    is_run = _name(operator) in ("_sample_dirichlet", "_standard_gamma")
+    """Whether only its rule can stand for the draw."""
+    is_run = _name(operator) in _RUN_WHEN_TRACED and has_rule(operator)
     return is_run and not all(isinstance(size, int) for size in args[0].shape)
+
+
+@contextlib.contextmanager
+def generator_kept(operator: Any) -> Iterator[None]:
+    """For tracing torch's own draw. What a seed gives must not depend on how often a body is traced."""
+    generators = torch.cuda.default_generators if _name(operator) in _RUN_WHEN_TRACED else ()
+    offsets = [generator.get_offset() for generator in generators]
+    try:
+        yield
+    finally:
+        for generator, offset in zip(generators, offsets):
+            generator.set_offset(offset)
 
 
 def draw(operator: Any, args: Any, kwargs: Any, next_seed: Callable[[torch.device], Tensor]) -> Any:
@@ -177,8 +192,10 @@ def draw(operator: Any, args: Any, kwargs: Any, next_seed: Callable[[torch.devic
         keep = _Source(x, next_seed, x.shape).uniform() >= p
         return x * keep * (0.0 if p == 1 else 1 / (1 - p)), keep
     written = _compat.written_arguments(operator, args, kwargs)
-    # torch's own draw gives the result's type, and is then dead code.
-    like = written[0] if written else args[0] if is_untraceable(operator, args) else operator(*args, **kwargs)
+    if _name(operator) in _RUN_WHEN_TRACED:
+        like = args[0].new_empty(args[0].shape)
+    else:  # torch's own draw gives the result's type, and is then dead code.
+        like = written[0] if written else operator(*args, **kwargs)
     if like.is_complex():
         parts = [_RULES[_name(operator)](_Source(like.real, next_seed, like.shape), arguments) for _ in range(2)]
         value = torch.complex(*parts) * (math.sqrt(0.5) if _name(operator) in ("randn", "normal") else 1)

@@ -38,7 +38,10 @@ def dirichlet(source: Uniforms, concentration: Tensor) -> Tensor:
     """In logarithms, since at small concentrations all the Gamma numbers would round to zero."""
     large, log_factor = _gamma_factors(source, concentration.to(source.dtype))
     limits = torch.finfo(concentration.dtype)
-    return (large.log() + log_factor).softmax(-1).clamp(limits.tiny, 1 - limits.eps / 2)
+    logs = large.log() + log_factor
+    # On CUDA, Inductor warns about a short `softmax`, which it also recognizes when written with `amax`.
+    shares = (logs - logs.max(-1, keepdim=True).values).exp()
+    return (shares / shares.sum(-1, keepdim=True)).clamp(limits.tiny, 1 - limits.eps / 2)
 
 
 def poisson(source: Uniforms, rate: Tensor) -> Tensor:
