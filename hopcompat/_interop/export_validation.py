@@ -15,12 +15,12 @@ from hopcompat._program.validation import time_for
 from hopcompat._program.validation.comparison import Mismatch, first_fault, shown, unique
 from hopcompat._program.validation.probe import (
     Probe,
-    default_generators,
 )
 from hopcompat._program.validation.sandbox import Sandbox, is_plain, validating
 from hopcompat._results import same_type
 from hopcompat._state.origins import is_users
 from hopcompat._state.snapshot import Snapshot, kept_by_classes
+from hopcompat._trace.randomness.generator import default_generators
 
 if TYPE_CHECKING:
     from torch.export import ExportedProgram

@@ -131,6 +131,10 @@ def draws(node: Node) -> bool:
     return arguments.get("dropout_p") != 0 and arguments.get("train") is not False
 
 
+def has_draws(record: Record) -> bool:
+    return any(map(draws, all_nodes(record)))
+
+
 def all_nodes(record: Record) -> list[Node]:
     """The nodes of a record, and of the records inside it."""
     nodes = [node for graph in record.graphs for node in graph.nodes]

@@ -8,13 +8,11 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-import torch
-
 from hopcompat import _compat
 from hopcompat._context import Draws, switches, switches_in_recomputation
 from hopcompat._errors import GradientError, fail
 from hopcompat._roll.sites import Site
-from hopcompat._trace.randomness.generator import seeds_taken
+from hopcompat._trace.randomness.generator import default_generators, seeds_taken
 
 
 def with_same_draws(site: Site, loop: Callable[[], None]) -> None:
@@ -45,5 +43,4 @@ def _may_roll_for_real() -> bool:
 
 
 def _generator_states() -> int:
-    states = [torch.get_rng_state(), *(torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else ())]
-    return hash(tuple(state.numpy().tobytes() for state in states))
+    return hash(tuple(generator.get_state().numpy().tobytes() for generator in default_generators()))

@@ -16,7 +16,7 @@ from hopcompat._backends.inductor.steps import filled, idling, step_of
 from hopcompat._backends.inductor.work import Block, Chain, Copy, Scan, Switch, While, Work, parts
 from hopcompat._compat.cuda_graphs import has_while_nodes
 from hopcompat._ir.passes import extract
-from hopcompat._ir.records import Branch, Loop, Record, Spec, all_nodes, draws, inputs, nested, outputs, spec
+from hopcompat._ir.records import Branch, Loop, Record, Spec, all_nodes, has_draws, inputs, nested, outputs, spec
 from hopcompat._ir.simplify import UPDATES
 
 aten = torch.ops.aten
@@ -116,7 +116,7 @@ def _is_worth_idling(loop: Loop) -> bool:
     """Idle trips need the old carries, so nothing can be updated in place. They must not draw from the generator."""
     copying = 4 * sum(costs.seconds_to_move(spec(node)) for node in outputs(loop.step))
     has_choices = any(isinstance(r := node.meta.get("record"), Branch) or (r and not r.xs) for node in all_nodes(loop))
-    is_repeatable = not any(map(draws, all_nodes(loop)))
+    is_repeatable = not has_draws(loop)
     is_light = copying <= _MOST_COPYING and trips_between_waits(costs.seconds(loop.step)) > 1
     return is_light and is_repeatable and not has_choices
 

@@ -17,18 +17,7 @@ from hopcompat._backends.copies import fresh
 from hopcompat._compat import export as export_compat
 from hopcompat._ir import scans
 from hopcompat._ir.evaluate import evaluate
-from hopcompat._ir.records import (
-    Branch,
-    Loop,
-    Record,
-    Spec,
-    all_nodes,
-    counter_device,
-    draws,
-    outputs,
-    result_specs,
-    spec,
-)
+from hopcompat._ir.records import Branch, Loop, Record, Spec, counter_device, has_draws, outputs, result_specs, spec
 from hopcompat._ir.sizes import Symbols, is_unknown, resolve, resolved
 from hopcompat._ir.unroll import run_unrolled, unrolls
 
@@ -60,9 +49,8 @@ class Operators:
             return self.while_loop(loop, operands)
         # Inductor does not lower a scan that has complex tensors.
         is_complex = any(like.dtype.is_complex for like in (*map(Spec.of, operands), *result_specs(loop, operands)))
-        if is_unknown(operands[loop.carries].shape[0]) or (is_complex and _compat.is_compiling()):
-            return self.counted_scan(loop, operands)
-        if _compat.eager_scan_repeats_a_trip() and _compat.runs_for_real() and any(map(draws, all_nodes(loop))):
+        would_draw_twice = _compat.eager_scan_repeats_a_trip() and _compat.runs_for_real() and has_draws(loop)
+        if is_unknown(operands[loop.carries].shape[0]) or (is_complex and _compat.is_compiling()) or would_draw_twice:
             return self.counted_scan(loop, operands)
         return self.scan(loop, operands)
 

@@ -9,13 +9,14 @@ import torch
 from torch import Tensor
 
 from hopcompat._backends import cpp
-from hopcompat._ir.records import Loop, Record, all_nodes, draws
+from hopcompat._ir.records import Loop, Record, has_draws
 from hopcompat._program.compiled import Bound
 from hopcompat._program.program import Part
 from hopcompat._program.validation.comparison import Mismatch, first_fault, shown, unique
 from hopcompat._program.validation.interpreter import TRIPS, interpreting, label, run
-from hopcompat._program.validation.probe import Probe, default_generators
+from hopcompat._program.validation.probe import Probe
 from hopcompat._program.validation.sandbox import validating
+from hopcompat._trace.randomness.generator import default_generators
 from hopcompat._trace.variables import Role
 
 
@@ -49,7 +50,7 @@ class Checked(Bound):
 
     def _short_run(self, code: cpp.Compiled, operands: list[Tensor], sizes: tuple[int, ...]) -> list[Tensor]:
         probe = Probe(self.seconds)
-        probe.save_generators(default_generators() if any(map(draws, all_nodes(self.record))) else ())
+        probe.save_generators(default_generators() if has_draws(self.record) else ())
         limit = TRIPS if isinstance(self.record, Loop) and not self.record.xs else -1
         with probe.restoring_generators(), torch.no_grad():
             return code(operands, sizes, limit)[: len(self.source.outputs)]

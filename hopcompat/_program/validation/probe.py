@@ -15,6 +15,7 @@ from torch import Tensor
 from hopcompat import _compat
 from hopcompat._ir.host_calls import is_host_call
 from hopcompat._state.footprint import unwatched
+from hopcompat._trace.randomness.generator import default_generators
 
 aten = torch.ops.aten
 
@@ -151,10 +152,6 @@ class Probe(_compat.TorchDispatchMode):  # type: ignore[misc, name-defined]
         noise = torch.rand(tensor.shape, generator=generator, dtype=torch.float64, device="cpu") * 2 - 1
         factors = (1 + sign * level * noise).to(tensor.dtype).to(tensor.device)
         return torch.mul(tensor, factors, out=torch.empty_like(tensor))
-
-
-def default_generators() -> list[torch.Generator]:
-    return [torch.default_generator, *(torch.cuda.default_generators if torch.cuda.is_initialized() else ())]
 
 
 def _rounds_products(tensor: Tensor) -> bool:

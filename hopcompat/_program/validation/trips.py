@@ -27,13 +27,13 @@ from hopcompat._program.validation.probe import (
     ForeignWrite,
     Inconclusive,
     Probe,
-    default_generators,
 )
 from hopcompat._program.validation.sandbox import Sandbox
 from hopcompat._results import join
 from hopcompat._state.paths import Slot
 from hopcompat._state.snapshot import Change, Snapshot
 from hopcompat._trace import side_effects
+from hopcompat._trace.randomness.generator import default_generators
 from hopcompat._trace.variables import Role
 
 _STATE = (Role.CAPTURED, Role.LAYER)

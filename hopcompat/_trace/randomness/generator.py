@@ -100,7 +100,7 @@ class Generator:
     def watching(self) -> Iterator[None]:
         """Refuses calls of torch's own generator under another name. Only a profiler sees them."""
         names = self._session.scope.names
-        held = {id(real) for real in (default_generator, *torch.cuda.default_generators) if id(real) in names}
+        held = {id(real) for real in default_generators() if id(real) in names}
 
         def notice(frame: FrameType, event: str, called: object) -> None:
             owner = id(getattr(called, "__self__", None)) if event == "c_call" else None
@@ -148,6 +148,10 @@ class Generator:
         while node.target in _COPIES or node.target is aten.copy.default:
             node = node.args[1 if node.target is aten.copy.default else 0]
         return self._saved.get(node)
+
+
+def default_generators() -> list[torch.Generator]:
+    return [default_generator, *(torch.cuda.default_generators if torch.cuda.is_initialized() else ())]
 
 
 def acts_once(what: str) -> str:
