@@ -76,6 +76,7 @@ class Call:
     fills_lists: bool = False  # whether each `y` of a scan holds a trip's items of a Python list, along dimension 0
     reads_lists: bool = False  # whether the rows of `xs` are the items of Python lists
     references: References | None = None
+    most_trips: int | torch.SymInt | None = None  # of a while loop, if that is known
 
     @property
     def trips(self) -> int:
@@ -102,6 +103,13 @@ class Peeled(NamedTuple):
     cause: str  # why the loop could not be traced whole
     met: tuple[Hashable, ...]
     undo: Callable[[], None]
+
+
+class Paused(NamedTuple):
+    """The result of a while loop that has stopped because its buffers may be full. It is to be called again."""
+
+    trips: int
+    may_test_again: bool  # whether its test neither writes nor draws
 
 
 class Request(NamedTuple):

@@ -33,10 +33,10 @@ def join(layout: Layout, tensors: Sequence[Tensor]) -> Any:
     return pytree.tree_unflatten([next(rest) if present else None for present in layout[0]], layout[1])
 
 
-def same_type(a: Any, b: Any) -> bool:
+def same_type(a: Any, b: Any, any_sizes: bool = False) -> bool:
     if not isinstance(a, Tensor) or not isinstance(b, Tensor):
         return a is b
-    return a.dtype == b.dtype and a.device == b.device and a.shape == b.shape
+    return a.dtype == b.dtype and a.device == b.device and (a.dim() == b.dim() if any_sizes else a.shape == b.shape)
 
 
 def sketch(tree: Any) -> str:
@@ -58,9 +58,9 @@ def _stacks_with(a: Any, b: Any) -> bool:
     )
 
 
-def conform(first: Any, other: Any, labels: tuple[str, str], any_dtype: bool = False) -> Any:
+def conform(first: Any, other: Any, labels: tuple[str, str], any_dtype: bool = False, any_sizes: bool = False) -> Any:
     """`other` in the structure of `first`, whose types it must have. `labels` says where each comes from."""
-    agree = _stacks_with if any_dtype else same_type
+    agree = _stacks_with if any_dtype else lambda a, b: same_type(a, b, any_sizes)
     expected, structure = _trees.flatten(first)
     leaves = leaves_like(structure, other)
     if leaves is not None and all([agree(a, b) for a, b in zip(expected, leaves)]):

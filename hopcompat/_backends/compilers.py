@@ -14,9 +14,9 @@ from hopcompat import _compat, _requirements
 from hopcompat._backends import run
 from hopcompat._backends.copies import fresh
 from hopcompat._ir.evaluate import evaluate
-from hopcompat._ir.records import Loop, Record, Run, nested, spec
+from hopcompat._ir.records import Loop, Record, Run, Sized, nested, spec
 from hopcompat._ir.sizes import Symbols
-from hopcompat._ir.specialize import specialized
+from hopcompat._ir.specialize import specialized, specialized_scope
 
 # (operands, a value for each symbol) -> results that share no memory with the operands
 Code = Callable[[Sequence[Tensor], Sequence[int]], list[Tensor]]
@@ -72,7 +72,8 @@ class Fastest:
 
 def _only_side(record: Record, operands: Sequence[Tensor]) -> list[Tensor]:
     """A branch with one graph needs no operator."""
-    return [*map(fresh, evaluate(record.graphs[0], operands[1:], _only_side))]
+    graph = specialized_scope(record, operands[0]) if isinstance(record, Sized) else record.graphs[0]
+    return [*map(fresh, evaluate(graph, operands[1:], _only_side))]
 
 
 def _runs_once(graph: Graph) -> bool:

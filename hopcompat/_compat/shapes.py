@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -34,6 +35,10 @@ class Environment:
     def assumptions(self) -> str:
         """An expression for `holds`."""
         return self._shapes.produce_guards_expression(list(self.symbols.values())) or "True"
+
+    def test(self) -> Callable[[Sequence[int]], bool]:
+        """Whether what has been assumed so far holds for these values of the symbols."""
+        return functools.partial(self.holds, self.assumptions())
 
     def holds(self, assumptions: str, values: Sequence[int]) -> bool:
         return bool(self._shapes.evaluate_guards_expression(assumptions, values))

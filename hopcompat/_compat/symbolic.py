@@ -1,18 +1,28 @@
-"""Tracing that must leave the surrounding shape environment as it is."""
+"""The shape environment: tracing that must leave it as it is, and symbols of our own in it."""
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from types import FrameType
 
+import sympy
 import torch
 from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicOutputShapeException
+from torch.fx.experimental.sym_node import SymNode
 from torch.fx.experimental.symbolic_shapes import (
     GuardOnDataDependentSymNode,
     PendingUnbackedSymbolNotFound,
     ShapeEnv,
     statically_known_true,
 )
+from torch.utils._sympy.functions import Max as Max
+from torch.utils._sympy.functions import Min as Min
+from torch.utils._sympy.numbers import int_oo
+from torch.utils._sympy.value_ranges import ValueRanges
+
+_SYMBOLIC_MODULES = (__name__, "torch", SymNode.__module__, ShapeEnv.__module__, "hopcompat._trace.small_sizes")
 
 # What torch's tracers raise for code that needs the value of a tensor
 NEEDS_A_VALUE = (
@@ -45,7 +55,66 @@ def assumes_more_than_one(condition: torch.SymBool, answer: bool) -> bool:
     if not symbols or node.hint is None or not statically_known_true(condition if answer else torch.sym_not(condition)):
         return False
     env = node.shape_env
-    examples = env.backed_var_to_val if hasattr(env, "backed_var_to_val") else env.var_to_val
+    examples = examples_of(env)
     small = [symbol for symbol in symbols if env.var_to_range[symbol].lower <= 2]
     tried = [dict.fromkeys(small, 1), *({symbol: 1} for symbol in small)]
     return any(node.expr.subs(ones).subs(examples) == (not answer) for ones in tried)
+
+
+def new_size(shape_env: ShapeEnv) -> torch.SymInt:
+    """A symbol for a number from 0 up, which no operator has made and which has no value to guard on."""
+    with shape_env.ignore_fresh_unbacked_symbols():
+        size = shape_env.create_unbacked_symint()
+    shape_env.var_to_range[size.node.expr] = ValueRanges(0, int_oo)
+    return size
+
+
+def size_of(shape_env: ShapeEnv, expression: sympy.Expr) -> int | torch.SymInt:
+    return int(expression) if expression.is_Integer else shape_env.create_symintnode(expression, hint=None)  # type: ignore[return-value]
+
+
+def examples_of(shape_env: ShapeEnv) -> Mapping[sympy.Symbol, sympy.Integer]:
+    """The values that the symbols for an input's sizes have in the traced call."""
+    return shape_env.backed_var_to_val if hasattr(shape_env, "backed_var_to_val") else shape_env.var_to_val
+
+
+def is_known(shape_env: ShapeEnv, condition: sympy.Basic) -> bool | None:
+    """What the symbols' ranges, and what has been assumed of them, say of `condition`."""
+    answer = shape_env._maybe_evaluate_static(condition)
+    return None if answer is None else bool(answer)
+
+
+def intercept(
+    shape_env: ShapeEnv, decide: Callable[[SymNode], sympy.Basic | None], expect: Callable[[sympy.Basic], bool]
+) -> None:
+    """Puts two functions before the environment's own reasoning.
+
+    `decide` gets each question that it cannot answer, and gives None to let it raise. `expect` gets each condition of
+    a `torch._check`, and says whether it has dealt with it. The environment would take it to hold everywhere.
+    """
+    evaluate, defer = shape_env.evaluate_sym_node, shape_env.guard_or_defer_runtime_assert
+
+    def evaluating(node: SymNode, *args: object, **options: object) -> sympy.Basic:
+        may_guard = options.get("fallback_value") is None and "_check_frozen" not in vars(shape_env)
+        answer = decide(node) if may_guard else None
+        return evaluate(node, *args, **options) if answer is None else answer  # type: ignore[arg-type]
+
+    def deferring(condition: sympy.Basic, *args: object, **options: object) -> bool:
+        return expect(condition) or defer(condition, *args, **options)  # type: ignore[arg-type]
+
+    vars(shape_env).update(evaluate_sym_node=evaluating, guard_or_defer_runtime_assert=deferring)
+
+
+def asker() -> FrameType | None:
+    """The frame whose question about a symbol is being answered."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and frame.f_code.co_name != "evaluating":
+        frame = frame.f_back
+    while frame is not None and frame.f_globals.get("__name__") in _SYMBOLIC_MODULES:
+        frame = frame.f_back
+    return frame
+
+
+def assume(condition: bool | torch.SymBool, message: str) -> None:
+    """Raises unless `condition` holds. A trace goes on as if it did, and its program checks it."""
+    torch._check(condition, lambda: message)

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import dataclasses
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch.fx import Graph, Node
 
-from hopcompat._ir.records import Branch, Record, Spec, inputs, nested, outputs
+from hopcompat._ir.records import Record, Spec, inputs, nested, outputs, with_graphs
 
 
 def placeholder(graph: Graph, like: Spec) -> Node:
@@ -51,8 +50,6 @@ def with_records(graph: Graph, change: Callable[[Graph], Graph]) -> Graph:
     copy = Graph()
     copy.output(inline(copy, graph, [placeholder(copy, node.meta["spec"]) for node in inputs(graph)]))
     for node in copy.nodes:
-        if isinstance(record := node.meta.get("record"), Branch):
-            node.meta["record"] = dataclasses.replace(record, graphs=tuple(map(change, record.graphs)))
-        elif record is not None:
-            node.meta["record"] = dataclasses.replace(record, step=change(record.step))
+        if (record := node.meta.get("record")) is not None:
+            node.meta["record"] = with_graphs(record, map(change, record.graphs))
     return copy

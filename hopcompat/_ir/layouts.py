@@ -55,14 +55,14 @@ def takes_any_layout(operator: Any) -> bool:
 
 def order_of(tensor: Tensor) -> Order:
     """That of a contiguous tensor, if `tensor` is expanded."""
-    return _order(estimates(tensor.shape), estimates(tensor.stride()))
+    return order_for(estimates(tensor.shape), estimates(tensor.stride()))
 
 
 def order_of_rows(tensor: Tensor) -> Order:
-    return _order(estimates(tensor.shape[1:]), estimates(tensor.stride()[1:]))
+    return order_for(estimates(tensor.shape[1:]), estimates(tensor.stride()[1:]))
 
 
-def _order(shape: Sequence[int], strides: Sequence[int]) -> Order:
+def order_for(shape: Sequence[int], strides: Sequence[int]) -> Order:
     dims = range(len(shape))
     moving = [strides[dim] for dim in dims if shape[dim] > 1]
     if 0 in moving or moving == sorted(moving, reverse=True):

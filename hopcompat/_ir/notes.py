@@ -9,7 +9,7 @@ import copy
 import operator
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cache, cached_property, partial
 from typing import Any, NamedTuple, NoReturn
 
@@ -19,7 +19,7 @@ from torch.fx import Graph, Node
 from hopcompat._ir.editing import call, inline, placeholder
 from hopcompat._ir.marks import STOP, Custom, Follows, Refused, Rule, marked
 from hopcompat._ir.passes import extract, reads
-from hopcompat._ir.records import Branch, Record, Spec, inputs, is_inexact, nested, spec
+from hopcompat._ir.records import Record, Spec, inputs, is_inexact, nested, spec, with_graphs
 
 aten = torch.ops.aten
 
@@ -98,7 +98,7 @@ class Notes:
         """The marked graph from these inputs of the trace to these outputs."""
         whole = self._whole
         given = [whole.placeholder(node) for node in arguments]
-        made = [whole.found[self.final[node]] if node in self.final else whole.placeholder(node) for node in results]
+        made = [whole.found.get(self.final.get(node, node)) or whole.placeholder(node) for node in results]
         return extract(whole.graph, given, made)
 
     def inputs_read(self, arguments: Sequence[Node], results: Sequence[Node]) -> set[Node]:
@@ -112,9 +112,7 @@ class Notes:
 
 def marked_record(record: Record, graphs: Sequence[Callable[[], Graph]]) -> Callable[[], Record]:
     """What makes `record` with these graphs, once."""
-    if isinstance(record, Branch):
-        return cache(lambda: Branch(tuple(graph() for graph in graphs)))
-    return cache(lambda: replace(record, step=graphs[0]()))
+    return cache(lambda: with_graphs(record, [graph() for graph in graphs]))
 
 
 class _Whole:

@@ -10,7 +10,7 @@ import torch
 from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
-from hopcompat._ir.records import Branch, Loop, Record, Size, Spec, inputs, nested, outputs, spec
+from hopcompat._ir.records import Branch, Loop, Record, Size, Spec, inputs, nested, outputs, spec, with_graphs
 
 aten = torch.ops.aten
 
@@ -70,7 +70,8 @@ def _narrowed(record: Record, wanted: Collection[int]) -> tuple[Record, list[int
     if isinstance(record, Branch):
         kept = sorted(wanted)
         read = sorted({i for graph in record.graphs for i in reads(graph, [outputs(graph)[i] for i in kept])})
-        return Branch(tuple(select(graph, read, kept) for graph in record.graphs)), [0, *(i + 1 for i in read)], kept
+        least = with_graphs(record, [select(graph, read, kept) for graph in record.graphs])
+        return least, [0, *(i + 1 for i in read)], kept
     results, n = outputs(record.step), record.carries
     ys = sorted(i for i in wanted if i >= n)
     roots = {i for i in (*wanted, *reads(record.step, [results[i] for i in ys])) if i < n}

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -21,10 +21,13 @@ from hopcompat._compat import DataDependentOutputException, FakeTensor, FakeTens
 from hopcompat._compat.export import autograd_state
 from hopcompat._compat.layouts import estimates, set_view_bits
 from hopcompat._errors import TraceError, fail
-from hopcompat._ir import layouts, strided
+from hopcompat._ir import layouts, slices, strided
 from hopcompat._ir.marks import Rule, marked
 from hopcompat._ir.records import Record, Size, Spec, nested, result_specs
+from hopcompat._ir.requirements import Requirements, note_silent
 from hopcompat._ir.strided import Window
+from hopcompat._state import local_sizes
+from hopcompat._state.local_sizes import SYMBOLIC
 
 aten = torch.ops.aten
 
@@ -45,7 +48,6 @@ _WINDOWS = (aten.as_strided.default, aten.as_strided_copy.default)
 _PHYSICAL = {aten._conj.default: aten._conj_physical.default, aten._neg_view.default: aten.neg.default}
 # What a write to a view becomes. The result takes the place of the first argument.
 _SCATTERS = (aten.select_scatter, aten.slice_scatter, aten.diagonal_scatter)
-_SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
 class Recorder(FakeTensorMode):
@@ -53,6 +55,7 @@ class Recorder(FakeTensorMode):
         """`hoist` makes an input of a real tensor, such as the result of `torch.tensor([1, 2])`."""
         super().__init__(shape_env=shape_env, allow_non_fake_inputs=True)
         self.graph = Graph()
+        self.requirements = Requirements()
         self._hoist = hoist
         self._nodes: dict[int, tuple[Tensor, Node]] = {}
         self._owners: dict[int, Tensor] = {}  # by storage, the tensor that the others are views of
@@ -128,9 +131,15 @@ class Recorder(FakeTensorMode):
             raise DataDependentOutputException(func)
         if func is aten.as_strided_scatter.default:
             return self.laid_out_as(self._through_window(_compat.bound_arguments(func, args, kwargs)), args[0])
+        self._adopt([item for arg in args for item in (arg if isinstance(arg, (tuple, list)) else [arg])])
+        has_local_sizes = bool(local_sizes.table(self.shape_env))
+        if has_local_sizes and (result := self._through_lookup(func, args, kwargs)) is not None:
+            return result
         self.paused = True
         try:
             result = super().__torch_dispatch__(func, types, args, kwargs)
+            if has_local_sizes:
+                note_silent(func, args, result)
         finally:
             self.paused = False
         if any(isinstance(item, Tensor) for item in (result if isinstance(result, (tuple, list)) else [result])):
@@ -139,6 +148,37 @@ class Recorder(FakeTensorMode):
         if replaced is not None and isinstance(result, Tensor) and not func.is_view and _differs(result, replaced):
             return self.laid_out_as(result, replaced)
         return result
+
+    def _adopt(self, values: Iterable[object]) -> None:
+        """A graph with local sizes may be traced again where no shape environment is active."""
+        if self.shape_env is None:
+            self.shape_env = next((value.node.shape_env for value in values if isinstance(value, SYMBOLIC)), None)
+
+    def _through_lookup(self, func: Any, args: Any, kwargs: Any) -> Tensor | None:
+        """The result of a call on a slice, if local sizes have a say in that slice."""
+        locate = slices.READS.get(func) or slices.WRITES.get(func) or slices.GRADIENTS.get(func)
+        if locate is None:
+            return None
+        first, *rest = _compat.bound_arguments(func, args, kwargs).values()
+        with _compat.disable_torch_function(), self:
+            shape = rest[0] if func in slices.GRADIENTS else first.shape
+            part = locate(self.requirements.known, shape, *rest[func not in slices.READS :])
+            if part is None:
+                return None
+            if func in slices.GRADIENTS:
+                return part.replaced(first.new_zeros(shape), first)
+            value = part.replaced(first, rest[0]) if func in slices.WRITES else part.of(first)
+        if func in slices.WRITES:
+            return self.laid_out_as(value, first)
+        if not func.is_view:
+            return value
+        self.paused = True
+        try:
+            with _compat.disable_torch_function():
+                view = FakeTensorMode.dispatch(self, aten.as_strided.default, (), (first, *part.window(first)), {})
+        finally:
+            self.paused = False
+        return self.bind(view, self.node(value))
 
     def _record(self, func: Any, args: Any, kwargs: Any, result: Any) -> Node:
         if func in _FILLS or func in _FILL_POSITION:
@@ -193,7 +233,7 @@ class Recorder(FakeTensorMode):
         def load(value: Any) -> Any:
             if isinstance(value, Tensor):
                 return self.node(value) if self.owns(value) else self._hoist(value)
-            return Size(value) if isinstance(value, _SYMBOLIC) else value
+            return Size(value) if isinstance(value, SYMBOLIC) else value
 
         loaded: Any = map_aggregate((tuple(args), kwargs), load)
         node = self.graph.create_node("call_function", func, loaded[0], loaded[1], name=func.overloadpacket.__name__)
@@ -213,6 +253,7 @@ class Recorder(FakeTensorMode):
 
     def _fresh(self, spec: Spec, strides: Sequence[Any] | None = None) -> Tensor:
         like: Any = {"dtype": spec.dtype, "device": spec.device}
+        self._adopt(spec.shape)
         paused, self.paused = self.paused, True
         try:
             if strides is None:

@@ -8,9 +8,9 @@ they are the same call.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
-from typing import Any, TypeVar
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -69,6 +69,36 @@ class Branch(_Remembers):
     graphs: tuple[Graph, ...]
 
 
+class Requirement(NamedTuple):
+    """What a graph takes for granted about local sizes."""
+
+    condition: Size
+    line: str
+
+    @property
+    def message(self) -> str:
+        return (
+            f"The code at {self.line} has met sizes that its trace does not allow for. A size that varies must match "
+            "the sizes that it is combined with, and is neither broadcast nor squeezed when it is 1.\n"
+            "Use `expand` or `reshape` there."
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class Sized(Branch):
+    """It has one graph, which may use `sizes`. The first operand is a vector of their values, on the host.
+
+    It raises unless all that it `requires` holds. No operand or result has one of these sizes in its shape.
+    """
+
+    sizes: tuple[torch.SymInt, ...] = ()
+    requires: tuple[Requirement, ...] = ()
+
+    @property
+    def symbols(self) -> list[Hashable]:
+        return [size.node.expr for size in self.sizes]
+
+
 Record = Loop | Branch
 Run = Callable[[Record, Sequence[Tensor]], list[Tensor]]
 
@@ -105,6 +135,11 @@ def result_specs(record: Record, operands: Sequence[Tensor] | Sequence[Spec]) ->
     if isinstance(record, Loop):
         specs[record.carries :] = [y.stacked(operands[record.carries].shape[0]) for y in specs[record.carries :]]
     return specs
+
+
+def with_graphs(record: Record, graphs: Iterable[Graph]) -> Record:
+    """A record of the same kind and options."""
+    return replace(record, graphs=tuple(graphs)) if isinstance(record, Branch) else replace(record, step=next(iter(graphs)))
 
 
 def row(stack: Tensor, index: Tensor) -> Tensor:

@@ -117,3 +117,20 @@ def _added_in_part(graph: Graph, total: Any, term: Any) -> Node | None:
 
 def _is_zeros(node: Node) -> bool:
     return node.target is aten.zeros.default or (node.target is aten.full.default and bool(node.args[1] == 0))
+
+
+def are_equal(a: object, b: object, depth: int = 8) -> bool:
+    """Whether two nodes are the same calls on the same values, as `~done` is each time that it is written."""
+    a, b = _behind_copies(a), _behind_copies(b)
+    if isinstance(a, (list, tuple)) and isinstance(b, (list, tuple)):
+        return len(a) == len(b) and all(are_equal(x, y, depth) for x, y in zip(a, b))
+    if not isinstance(a, Node) or not isinstance(b, Node):
+        return type(a) is type(b) and repr(a) == repr(b)
+    is_alike = is_pure(a) and depth > 0 and (a.target, a.kwargs) == (b.target, b.kwargs)
+    return a is b or (is_alike and are_equal(a.args, b.args, depth - 1))
+
+
+def _behind_copies(node: object) -> object:
+    while isinstance(node, Node) and node.target is aten.clone.default:
+        node = node.args[0]
+    return node

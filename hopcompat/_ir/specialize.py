@@ -7,19 +7,21 @@ from collections.abc import Callable
 from functools import cache, partial
 from typing import Any
 
+import torch
+from torch import Tensor
 from torch.fx import Graph
 from torch.fx.node import map_aggregate
 
 from hopcompat._ir.marks import Custom
-from hopcompat._ir.records import Branch, Record
-from hopcompat._ir.sizes import Symbols, resolve, resolved
+from hopcompat._ir.records import Record, Size, Sized, with_graphs
+from hopcompat._ir.sizes import Symbols, require, resolve, resolved
 
 
 def specialized(graph: Graph, values: Symbols) -> Graph:
     new = Graph()
     new.output(new.graph_copy(graph, {}))
     for node in new.nodes:
-        arguments: Any = map_aggregate((node.args, node.kwargs), partial(resolve, values))
+        arguments: Any = map_aggregate((node.args, node.kwargs), partial(_argument, values))
         node.args, node.kwargs = arguments
         if "spec" in node.meta:
             node.meta["spec"] = resolved(values, node.meta["spec"])
@@ -30,6 +32,11 @@ def specialized(graph: Graph, values: Symbols) -> Graph:
     return new
 
 
+def _argument(values: Symbols, argument: object) -> object:
+    value = resolve(values, argument)
+    return Size(value) if isinstance(value, (torch.SymInt, torch.SymFloat, torch.SymBool)) else value
+
+
 def _rule(rule: Custom, values: Symbols) -> Custom:
     def method(graph: Callable[[], Graph]) -> Callable[[], Graph]:
         return cache(lambda: specialized(graph(), values))
@@ -37,6 +44,15 @@ def _rule(rule: Custom, values: Symbols) -> Custom:
     return dataclasses.replace(rule, backward=rule.backward and method(rule.backward), jvp=method(rule.jvp))
 
 
+def specialized_scope(scope: Sized, sizes: Tensor) -> Graph:
+    """Its graph for these values, which must meet its requirements."""
+    values = dict(zip(scope.symbols, sizes.tolist()))
+    require(scope, values)
+    return specialized(scope.graphs[0], values)
+
+
 def specialized_record(record: Record, values: Symbols) -> Record:
-    graphs = tuple(specialized(graph, values) for graph in record.graphs)
-    return Branch(graphs) if isinstance(record, Branch) else dataclasses.replace(record, step=graphs[0])
+    if isinstance(record, Sized):
+        requires = [old._replace(condition=_argument(values, old.condition)) for old in record.requires]  # type: ignore[arg-type]
+        record = dataclasses.replace(record, requires=tuple(requires))
+    return with_graphs(record, [specialized(graph, values) for graph in record.graphs])

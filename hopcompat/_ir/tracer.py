@@ -18,6 +18,8 @@ from hopcompat._ir.marks import Rule
 from hopcompat._ir.passes import extract
 from hopcompat._ir.recorder import Recorder
 from hopcompat._ir.records import Record, Spec
+from hopcompat._ir.scopes import scoped
+from hopcompat._state.local_sizes import Listener, listening
 
 # In seconds. The trace may itself be waiting for the thread that forks.
 _FORK_PATIENCE = 5
@@ -103,12 +105,17 @@ class Tracer:
                 stack.enter_context(mode)
             stack.callback(setattr, _thread, "tracer", previous)
             _thread.tracer = self
+            stack.callback(setattr, listening, "listener", listening.listener)
+            listening.listener = self.listener()
             yield
 
     def close(self) -> None:
         """Let go of every tensor. The cycles run through C++, where the garbage collector cannot follow."""
         self.recorder.close()
         vars(self).clear()
+
+    def listener(self) -> Listener:
+        return self.recorder.requirements
 
     def modes(self) -> list[Any]:
         return [torch.no_grad(), _compat.disable_autocast(), _Lifting(self)]
@@ -144,7 +151,10 @@ def trace_pure(
             results = [[t if t is None else tracer.node(t) for t in function(arguments)] for function in functions]
         closure = list(tracer.lifted.values())
         nodes = [tracer.node(tensor) for tensor in (*arguments, *(inner for _, inner in closure))]
-        return [extract(tracer.recorder.graph, nodes, result) for result in results], [outer for outer, _ in closure]
+        graphs = [extract(tracer.recorder.graph, nodes, result) for result in results]
+        if guessed := tracer.recorder.requirements.guessed:
+            graphs = [scoped(graph, (), guessed) for graph in graphs]
+        return graphs, [outer for outer, _ in closure]
 
 
 def call_in_trace(record: Record, operands: Sequence[Tensor]) -> list[Tensor]:

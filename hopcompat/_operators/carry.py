@@ -73,7 +73,7 @@ class Carry:
     def unpack(self, parts: tuple[Tree, ...]) -> list[Tensor]:
         """The tensors of what a trip returned, which must have this carry's types."""
         leaves = self._leaves_of(parts)
-        if leaves is None or not self._keeps(leaves):
+        if leaves is None or not self._keeps(leaves, _sizes_may_vary()):
             self._refuse(parts, None if self._forbidden(parts) else Peel.TRACED)
         return [leaf for leaf in leaves if leaf is not None]
 
@@ -87,7 +87,7 @@ class Carry:
 
     def following(self, parts: tuple[Tree, ...]) -> Carry:
         """The carry for the trip after the one that returned `parts`."""
-        if self._keeps(self._leaves_of(parts)):
+        if self._keeps(self._leaves_of(parts), any_sizes=True):
             changes = []
         elif self._forbidden(parts):
             self._refuse(parts, None)
@@ -99,8 +99,8 @@ class Carry:
             other._as_given = self._as_given
         return other
 
-    def _keeps(self, leaves: list[Any] | None) -> bool:
-        return leaves is not None and all([same_type(old, new) for old, new in zip(self._leaves, leaves)])
+    def _keeps(self, leaves: list[Any] | None, any_sizes: bool = False) -> bool:
+        return leaves is not None and all([same_type(old, new, any_sizes) for old, new in zip(self._leaves, leaves)])
 
     def _tree(self) -> Any:
         return pytree.tree_structure(self.initial) if self._structure is None else self._structure
@@ -133,6 +133,8 @@ class Carry:
             return True
         if not isinstance(old, Tensor) or not isinstance(new, Tensor):
             return self._keeps_types
+        if same_type(old, new, any_sizes=True) and not is_widened(old, new):
+            return False
         if not values.is_number(given):
             return self._keeps_types or old.device != new.device
         # The first trip has computed with too few digits.
@@ -163,6 +165,19 @@ class Carry:
             f"{self._body} changed the carry `{name}`{' again' if name in self._changed else ''}.\n"
             f"  before: {describe(old)}\n  after:  {describe(new)}\nA carry keeps its shape, dtype and device. {fix}"
         )
+
+
+def is_widened(old: Tensor, new: Tensor) -> bool:
+    """Whether broadcasting may be what has made `new` of `old`."""
+    return old.shape != new.shape and all([before in (1, after) for before, after in zip(old.shape, new.shape)])
+
+
+def _sizes_may_vary() -> bool:
+    if torch.compiler.is_dynamo_compiling():
+        return False
+    from hopcompat._trace.session import sizes_may_vary
+
+    return sizes_may_vary()
 
 
 def _are_doubles(leaves: list[object]) -> bool:

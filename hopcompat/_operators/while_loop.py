@@ -12,7 +12,7 @@ from typing_extensions import TypeVarTuple, Unpack
 
 from hopcompat import _compat, _context, _trees
 from hopcompat._assertions import ensure
-from hopcompat._call import Call, Peeled, References, Request, Tree
+from hopcompat._call import Call, Paused, Peeled, References, Request, Tree
 from hopcompat._errors import (
     ArgumentError,
     HopCompatError,
@@ -105,8 +105,18 @@ class While:
     done: int = 0  # the trips so far
     answer: Tensor | None = None  # that of the next test, if Python has made it and cannot branch on it
     references: Callable[[], References] | None = None  # if the carries are the variables of a Python loop
+    paused: int = 0  # after how many trips the stretch before this one has
+    most_trips: int | torch.SymInt | None = None  # a bound that the test itself enforces
+    made: Tensor | None = None  # how many trips have followed those that are `done`, in stretches that paused
 
     def run(self) -> tuple[Tree, ...]:
+        loop = self
+        while isinstance(outcome := loop.stretch(), While):
+            loop = outcome
+        return outcome
+
+    def stretch(self) -> tuple[Tree, ...] | While:
+        """The final carries. A loop whose carries grow may pause, and the result is then its rest."""
         if self.answer is None and not lowers(self.device, self.checkpoints):
             return self._in_python()
         if torch.compiler.is_dynamo_compiling():
@@ -117,6 +127,10 @@ class While:
             if self.answer is not None or not self.peeling.may_run(error):
                 raise
             return self._after_run()
+        if isinstance(test, Paused):
+            answer = None if test.may_test_again else torch.ones((), dtype=torch.bool, device=self.device)
+            carry, made = self.carry.following(self.carry.pack(final[self._extra :])), final[self._extra - 1]
+            return replace(self, carry=carry, answer=answer, paused=test.trips, made=made if self._extra > 1 else None)
         if not isinstance(test, Peeled):
             return self._finished(final)
         with self.peeling.after(test):
@@ -162,6 +176,7 @@ class While:
 
         dtypes = (torch.bool, torch.bool, torch.int64)[:extra]
         control = [torch.zeros((), dtype=dtype, device=device) for dtype in dtypes]
+        control[2:] = control[2:] if self.made is None else [self.made]
 
         def build() -> Call:
             references = None if self.references is None else self.references()
@@ -174,6 +189,7 @@ class While:
                 carry_names=["(predicate)", "(wanted)", "(trips)"][:extra] + carry.names(),
                 first_trip=first_alone if self.peeling.allow_another else None,
                 met=self.peeling.met,
+                most_trips=self.most_trips if limit is None else limit - done,
                 references=references and references._replace(uses=(*[None] * extra, *references.uses)),
             )
 

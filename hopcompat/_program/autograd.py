@@ -18,6 +18,7 @@ from hopcompat._errors import GradientError, fail, user_line
 from hopcompat._ir import tracer
 from hopcompat._ir.evaluate import evaluate
 from hopcompat._ir.records import Branch, Count, Spec
+from hopcompat._ir.sizes import resolved_size, symbols_in
 from hopcompat._program import absence, lists, observed, transform_levels
 from hopcompat._program.absence import Gradients
 from hopcompat._program.program import Input, Part
@@ -52,6 +53,9 @@ class Runner(Protocol):
 
     def operation(self, operands: Sequence[Tensor]) -> Operation:
         """The part, for every other derivative and for `vmap`."""
+
+    def resolved(self, size: Count, operands: Sequence[Tensor]) -> Count:
+        """The value in this call of one of the part's sizes."""
 
 
 @dataclass(frozen=True)
@@ -99,6 +103,9 @@ class Uncompiled:
     def operation(self, operands: Sequence[Tensor]) -> Operation:
         specs = [Spec.of(operand) for operand in operands]
         return Operation(lambda: calling(self.part.marked(), specs))
+
+    def resolved(self, size: Count, operands: Sequence[Tensor]) -> Count:
+        return size if current_session() is not None else resolved_size(symbols_in([size], operands), size)
 
 
 def run_with_gradients(

@@ -176,7 +176,7 @@ class Programs:
         closure = Snapshot(request.given)
         is_fixed = site.is_fixed or self._dynamic is False or any(t.device.type == "xla" for t in closure.tensors)
         for with_numbers in () if is_fixed else (True, False):
-            sizes = Sizes()
+            sizes = Sizes(may_open=True)
             sizes.open_shapes(closure, site.history, () if site.sees_length else call.xs, bool(self._dynamic))
             if with_numbers:
                 sizes.open_numbers(closure, site.history)
@@ -184,7 +184,15 @@ class Programs:
                 # Not all code can take a symbol for a size. An error that is the body's own comes again below.
                 with contextlib.suppress(Exception):
                     return _entry(site, request, call, sizes, compiler, is_fixed)
-        return _entry(site, request, call, Sizes(), compiler, is_fixed)
+        sizes = Sizes(may_open=not is_fixed)
+        try:
+            return _entry(site, request, call, sizes, compiler, is_fixed)
+        except _TellsSymbol:
+            return _entry(site, request, call, Sizes(), compiler, is_fixed)
+
+
+class _TellsSymbol(Exception):
+    """The trace is right only for fixed sizes."""
 
 
 def _entry(site: _Site, request: Request, call: Call, sizes: Sizes, compiler: Compiler, is_fixed: bool) -> _Entry:
@@ -192,9 +200,9 @@ def _entry(site: _Site, request: Request, call: Call, sizes: Sizes, compiler: Co
     with footprint.recording() as ran, sizes.standing_in():
         staged = stage(call, sizes=sizes)
     if (sizes.numbers and ran.uses.tests_for_int) or (sizes.symbols and (ran.sees_symbol or ran.uses.reads_strides)):
-        raise TypeError("The body can tell a symbol from a number.")
+        raise _TellsSymbol("The body can tell a symbol from a number.")
     if sizes.symbols and any(part.failure is not None for part in staged.program.parts):
-        raise TypeError("The body's backward may have failed on a symbol.")
+        raise _TellsSymbol("The body's backward may have failed on a symbol.")
     sees_length = staged.sees_length or not ran.touched.isdisjoint(map(id, call.xs))
     site.sees_length |= sees_length
     length: Count = sizes.shapes.get(id(call.xs[0]), call.xs[0].shape)[0] if call.xs else staged.length

@@ -14,7 +14,7 @@ from torch.fx import Graph
 from hopcompat._backends.compilers import Code, Compiler, interpreted
 from hopcompat._ir.passes import select
 from hopcompat._ir.records import Branch, Count, Loop, Spec, inputs, outputs, spec
-from hopcompat._ir.sizes import Symbols, symbols
+from hopcompat._ir.sizes import Symbols, resolved_size, symbols
 from hopcompat._ir.specialize import specialized_record
 from hopcompat._ir.tracer import lock, trace_pure
 from hopcompat._program.absence import Gradients
@@ -72,6 +72,9 @@ class CompiledPart:
         found = dict(zip(function.positions, code([a for a in arguments if a is not None], sizes)))
         count = len(given.operands)
         return Gradients([found.get(position) for position in range(count)], found.get(count), function.places)
+
+    def resolved(self, sizes: tuple[int, ...], size: Count) -> int:
+        return resolved_size(dict(zip(self._sizes.symbols, sizes)), size)
 
     def operation(self, sizes: tuple[int, ...], operands: Sequence[Tensor]) -> Operation:
         """There is one for each value of the sizes in the step. A scan's length stays open."""
@@ -139,3 +142,6 @@ class Bound:
 
     def operation(self, operands: Sequence[Tensor]) -> Operation:
         return self.part.operation(self.sizes, operands)
+
+    def resolved(self, size: Count, operands: Sequence[Tensor]) -> Count:
+        return self.part.resolved(self.sizes, size)

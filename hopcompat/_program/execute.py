@@ -10,14 +10,16 @@ from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from hopcompat import _compat
+from hopcompat._assertions import ensure
 from hopcompat._backends.stock import export
-from hopcompat._call import Tree
+from hopcompat._call import Paused, Tree
 from hopcompat._errors import StateError, fail
 from hopcompat._ir.records import Branch, Loop, Record, all_nodes, is_random
 from hopcompat._program import absence, layer_rows, originals, stale, transform_levels
 from hopcompat._program.autograd import Runner, Uncompiled, may_be_written, run_with_gradients
 from hopcompat._program.program import Arguments, Input, Part, Program
 from hopcompat._program.write_back import write_back
+from hopcompat._staging.padding import NO_BOUND
 from hopcompat._trace.randomness import generator, random
 from hopcompat._trace.rules import sparse
 from hopcompat._trace.session import current_session
@@ -31,7 +33,24 @@ def execute(program: Program, arguments: Arguments, runners: Sequence[Runner] = 
     if program.label == "associative_scan":
         refuse_effects(program)
     originals.check(program, arguments)
-    return write_back(program, arguments, *results_of(program, arguments, runners))
+    new, returned = results_of(program, arguments, runners)
+    paused = _paused(program, new)
+    carries, result = write_back(program, arguments, new, returned)
+    return carries, result if paused is None else paused
+
+
+def _paused(program: Program, new: Values) -> Paused | None:
+    """In a trace nobody can call the loop again, so it must have ended."""
+    part = program.parts[-1] if program.parts else None
+    if part is None or part.padding is None or part.padding.wanted is None:
+        return None
+    wanted = next(value for given, value in new.items() if given is part.outputs[part.padding.wanted])
+    if not _compat.runs_for_real():
+        ensure(~wanted, f"The loop has made more trips than were foreseen. {NO_BOUND.format(part.padding.growing)}")
+        return None
+    test = program.parts[0]
+    is_pure = all(given is None or given.name.startswith("(") for given in test.outputs) and not _draws(test.record)
+    return Paused(int(part.padding.trips), is_pure) if wanted else None
 
 
 def results_of(program: Program, arguments: Arguments, runners: Sequence[Runner] = ()) -> tuple[Values, list[Tensor]]:
@@ -41,7 +60,12 @@ def results_of(program: Program, arguments: Arguments, runners: Sequence[Runner]
     for part, runner in zip(program.parts, runners or [Uncompiled(part) for part in program.parts]):
         operands, record = bind(program, part, arguments.tensors, new), part.record
         length = operands[record.carries].shape[0] if isinstance(record, Loop) and record.xs else 0
-        results = run(part, runner, operands, length, arguments.tensors)
+        if part.padding is None:
+            results = run(part, runner, operands, length, arguments.tensors)
+        else:
+            resolve = partial(runner.resolved, operands=operands)
+            results = run(part, runner, part.padding.padded(operands, resolve), length, arguments.tensors)
+            results = part.padding.cut(results, resolve)
         if isinstance(record, Loop) and torch.is_grad_enabled():
             results = _unless_idle(part, record, operands, results, arguments.tensors, new)
         new.update({target: result for target, result in zip(part.outputs, results) if target is not None})
@@ -95,6 +119,8 @@ def _operand(given: Input, tensors: list[Tensor], used: bool, part: Part) -> Ten
         return torch.tensor(given.literal, dtype=dtype, device=device).reshape(len(given.literal), *given.spec.shape)
     if given.role is Role.SEED:
         return generator.first_seed(given.literal, device)
+    if given.role is Role.SIZE:
+        return given.spec.zeros()
     if given.role is Role.CHECK:
         return torch.ones((), dtype=dtype, device=device)
     tensor = tensors[given.sources[0]]

@@ -83,6 +83,7 @@ class _Join:
         self._seed: Tensor | None = None  # Every run must draw the numbers that the conditions were computed from.
         self._random_device: torch.device | None = None  # of a condition that comes after a draw
         self._steers = False
+        self._any_sizes = False  # whether the sides may leave tensors of different sizes
 
     def run(self) -> Tree:
         with self._closure.watching():
@@ -182,6 +183,11 @@ class _Join:
         if lost := [change for path in paths for change in path.changes if change.slot is None]:
             self._cannot_join(StateError, side_effects.problem(lost[0]))
         types = {slot: self._joined([_left_in(slot, path) for path in paths]) for slot in slots}
+        needed = [joined for slot, joined in types.items() if not self._is_dead_after(slot)]
+        if self._session.scope.varying.is_allowed and None in (*needed, self._joined([path.value for path in paths])):
+            self._any_sizes = True
+            live = [slot for slot in slots if not self._is_dead_after(slot)]
+            types |= {slot: self._joined([_left_in(slot, path) for path in paths]) for slot in live}
         if (result := self._joined([path.value for path in paths])) is None:
             listing = "".join(f"  {text}\n" for text in dict.fromkeys(sketch(path.value) for path in paths))
             self._cannot_join(CarryError, f"The sides of an `if` on a tensor return different things.\n{listing}{_FIX}")
@@ -196,9 +202,13 @@ class _Join:
             index = _index(question, paths, self._stage)
         shared: list[tuple[int, int | Tensor]] = []
         sides = [functools.partial(self._side, path, result, kept, index.device, shared) for path in paths]
-        _, tensors = execute(
-            *self._stage(Call("branch", "if", sides, index=index, line=self._line), self._closure.names)
-        )
+        try:
+            staged = self._stage(Call("branch", "if", sides, index=index, line=self._line), self._closure.names)
+        except CarryError as error:
+            if not self._any_sizes:
+                raise
+            self._cannot_join(CarryError, f"The sides of an `if` on a tensor give different sizes.\n{error}")
+        _, tensors = execute(*staged)
         for position, other in shared:
             other = tensors[other] if isinstance(other, int) else self._session.lift(other)
             self._session.join_aliases.append(
@@ -238,9 +248,10 @@ class _Join:
         return carry, tensors
 
     def _joined(self, values: list[Tree]) -> Type | None:
+        any_sizes = self._any_sizes
         joined: Type | None = Type.of(values[0], is_leaf=None if self._region is None else self._is_shared)
         for value in values[1:]:
-            joined = None if joined is None else joined.admitting(value, widening=Widening.FLOAT)
+            joined = None if joined is None else joined.admitting(value, widening=Widening.FLOAT, any_sizes=any_sizes)
         return joined
 
     def _is_shared(self, value: object) -> bool:

@@ -11,6 +11,7 @@ from torch import Tensor
 from hopcompat._call import Tree
 from hopcompat._ir.layouts import Order, in_order
 from hopcompat._ir.records import Record, Spec
+from hopcompat._program.padding import Padding
 from hopcompat._results import Layout
 from hopcompat._staging.assignments import Assigned
 from hopcompat._staging.flow import Aliases
@@ -58,6 +59,7 @@ class Part:
     marked: Callable[[], Record]  # the record with marks, from which every other derivative comes
     is_transformed: bool  # whether it was staged under a transform or a forward-mode level. If so it has no plan.
     orders: tuple[Order | None, ...] = ()  # in memory, of the results that are not contiguous in Python
+    padding: Padding | None = None  # if sizes vary
     items: frozenset[int] = frozenset()  # the positions of the inputs whose rows stand for the items of a list
 
     def laid_out(self, results: list[Tensor]) -> list[Tensor]:

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from hopcompat import _compat
 from hopcompat._compat.shapes import Environment
@@ -42,7 +43,8 @@ def layout(tensor: Tensor) -> Layout:
 class Sizes:
     """The symbols of one program. Sizes 0 and 1 never get one, as torch treats them apart."""
 
-    def __init__(self) -> None:
+    def __init__(self, may_open: bool = False) -> None:
+        self.may_open = may_open  # whether a trace may add symbols, for the sizes that it finds to change
         self.symbols: Symbols = {}
         # These three are about the call that is being staged. The first two go by the id of the user's tensor.
         self.shapes: dict[int, list[Count]] = {}
@@ -70,6 +72,20 @@ class Sizes:
             if not all(isinstance(size, int) for size in shape):
                 self.shapes[id(tensor)] = shape
                 self._examples[id(tensor)] = self._environment.empty(shape, _strides(shape, layout(tensor)), tensor)
+
+    def open_size(self, tensor: Tensor, dim: int) -> bool:
+        """Give a symbol to one size, if it has none and can have one. Returns whether it did."""
+        shape = list(self.shapes.get(id(tensor), tensor.shape))
+        if not isinstance(shape[dim], int) or shape[dim] < 2 or not _is_plain(tensor):
+            return False
+        shape[dim] = self._shared_symbol(tensor.shape[dim])
+        self.shapes[id(tensor)] = shape
+        with _compat.outer_modes_off():
+            self._examples[id(tensor)] = self._environment.empty(shape, _strides(shape, layout(tensor)), tensor)
+        return True
+
+    def shape_env(self) -> ShapeEnv:
+        return self._environment.mode.shape_env
 
     def open_numbers(self, closure: Snapshot, history: History) -> None:
         """The same for Python ints, such as a batch size that the body closes over."""

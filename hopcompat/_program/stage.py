@@ -17,12 +17,14 @@ from hopcompat._ir import cotangents, tracer
 from hopcompat._ir.notes import marked_record
 from hopcompat._ir.records import Branch, Loop, Record, Spec
 from hopcompat._program.joins import joined
+from hopcompat._program.padding import Extent, Padding
 from hopcompat._program.program import Arguments, Input, Part, Program
 from hopcompat._program.sizes import Sizes
 from hopcompat._results import Layout, split
 from hopcompat._staging import result_layouts
 from hopcompat._staging.capture import Captured
 from hopcompat._staging.fixed_point import Setting, Settled, settle
+from hopcompat._staging.padding import Padded
 from hopcompat._state.footprint import unwatched
 from hopcompat._trace.gradients import outer_graph
 from hopcompat._trace.session import Session
@@ -72,7 +74,7 @@ def stage(call: Call, names: dict[int, str] | None = None, sizes: Sizes | None =
     """
     known = sizes or Sizes()
     with _context.beneath_transforms(), outer_graph.noting() as readings:
-        found = _captured(call, names, known)
+        found = _captured(call, names, known, may_open=sizes is not None and sizes.may_open)
         with known.tracing():
             cutter = _Cutter(found.call, found.captured, is_compiled=sizes is not None)
             program = replace(cutter.program(), assigned=tuple(found.assigned), cause=found.call.cause)
@@ -82,9 +84,11 @@ def stage(call: Call, names: dict[int, str] | None = None, sizes: Sizes | None =
     return Staged(replace(program, finish=finish), arguments, found.touched, call.xs, found.call.length, readings)
 
 
-def _captured(call: Call, names: dict[int, str] | None, sizes: Sizes) -> Settled:
+def _captured(call: Call, names: dict[int, str] | None, sizes: Sizes, may_open: bool = False) -> Settled:
     join = functools.partial(joined, lambda inner, known: stage(inner, known)[:2])
-    return settle(call, Setting(join, names, sizes.example, sizes.tracing))
+    return settle(
+        call, Setting(join, names, sizes.example, sizes.tracing, sizes.shape_env, sizes.open_size if may_open else None)
+    )
 
 
 def stage_inline(label: str, function: Callable[[], Tree]) -> tuple[Program, Arguments]:
@@ -155,7 +159,7 @@ class _Cutter:
         call, variables = self._call, self._variables
         changed = [variable for variable in variables if any(variable in trace.outputs for trace in traces)]
         if call.kind == "probe":
-            changed = []
+            changed = [variable for variable in changed if variable.role is Role.SIZE]
         if repeats and call.kind == "while" and variables[0] not in changed:
             changed.insert(0, variables[0])
         per_trip = [variable for variable in variables if variable.role in (Role.ROW, Role.LAYER)]
@@ -201,11 +205,23 @@ class _Cutter:
             marked=marked_record(record, [trace.marked(inputs, outputs) for trace in traces]),
             is_transformed=_context.switches.transformed,
             orders=result_layouts.orders(traces, outputs, repeats, call.fills_lists),
+            padding=None
+            if (padded := self._captured.padded) is None or not reports
+            else _padding(padded, outputs, repeats),
             items=frozenset(i for i, v in enumerate(inputs) if call.reads_lists and repeats and v.role is Role.ROW),
         )
         if reports and call.kind != "probe":
             _report(Lowering(call, self._captured, part, inputs, call.line or user_line()))
         return part
+
+
+def _padding(padded: Padded, outputs: list[Output], repeats: bool) -> Padding:
+    extents = {
+        outputs.index(output): [Extent(e.dim, e.base, outputs.index(e.excess), e.most, e.is_full) for e in extents]
+        for output, extents in padded.extents.items()
+    }
+    wanted = None if padded.wanted is None else outputs.index(padded.wanted)
+    return Padding(extents, repeats, wanted, padded.trips, padded.growing)
 
 
 def _report(lowering: Lowering) -> None:

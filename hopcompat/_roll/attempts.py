@@ -59,7 +59,8 @@ class Attempt:
         self._variables.release()
         with self._keeping(), outcomes.setting(decides=self._plan.decides and outcomes.current.decides):
             if (is_open or (self._site.going is not None and not has_rows)) and not self._variables.lists:
-                self._as_while_loop()
+                while self._as_while_loop():
+                    self.is_finishing = False
                 return "while_loop"
             self._as_scans()
         return "scan"
@@ -147,7 +148,8 @@ class Attempt:
         wanted, is_last = site.read_after | {site.going}, is_last and not self._sequence.wrappers
         self._variables.assign({name: value for name, value in final.items() if name in wanted or not is_last})
 
-    def _as_while_loop(self) -> None:
+    def _as_while_loop(self) -> bool:
+        """Returns whether it has only paused."""
         sequence, device, count = self._sequence, self._device, self._sequence.count
         if sequence.sources:
             raise Unrollable("It zips a tensor with a range that ends on a tensor. Index the tensor in its body.")
@@ -160,8 +162,14 @@ class Attempt:
             state = Carry((carry, first, left), device, "body_fn", lambda: ["carry", "item", "left"], None, True)
             loop = While("while_loop", counting.goes_on, counting, counting, state, device, Peeling.none())
             loop.references = functools.partial(trip.references, carry)
-            final = loop.run()[0]
-        self._finish(trip, final)
+            loop.most_trips = count - self.done if type(count) in (int, torch.SymInt) else None
+            outcome = loop.stretch()
+        if not isinstance(outcome, While):
+            self._finish(trip, outcome[0])
+            return False
+        self._finish(trip, outcome.carry.initial[0], is_last=False)
+        self.done += outcome.paused
+        return True
 
     def _as_scans(self) -> None:
         count = self._sequence.count

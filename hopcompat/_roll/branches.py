@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, statically_known_true
 from torch.utils import checkpoint
 
 from hopcompat import _compat, _context
@@ -31,7 +31,7 @@ from hopcompat._state.numbers import as_tensor
 from hopcompat._state.types import Type, Widening
 from hopcompat._trace import constants
 from hopcompat._trace.numbers import Number
-from hopcompat._trace.session import current_session
+from hopcompat._trace.session import current_session, sizes_may_vary
 from hopcompat._trace.variables import Role
 
 Flag = bool | Tensor
@@ -44,8 +44,10 @@ set_by_tensors: set[str] = set()
 def truth(value: Any) -> Flag:
     if type(value) is Number:
         value = True if (value.least or 0) > 0 else value.tensor
-    elif isinstance(value, torch.SymBool) and free_unbacked_symbols(value):
-        value = as_tensor(value, torch.device("cpu"))
+    elif isinstance(value, (torch.SymBool, torch.SymInt)) and free_unbacked_symbols(value):
+        value = value != 0 if isinstance(value, torch.SymInt) else value
+        is_known = statically_known_true(value) or statically_known_true(torch.sym_not(value))
+        value = value if is_known else as_tensor(value, torch.device("cpu"))
     if not isinstance(value, Tensor) or value.numel() != 1:
         return bool(value)
     return value.reshape(()) if value.dtype == torch.bool else value.reshape(()) != 0
@@ -239,12 +241,12 @@ def _agree(notes: Notes, results: dict[Any, Packed]) -> None:
     for key, packed in results.items():
         name = shown(key) if isinstance(key, str) else f"{key[0]}[-1]"
         first = known.get(key, packed.type)
-        notes.types[key] = first.join(packed.type, Widening.ANY)
+        notes.types[key] = first.join(packed.type, Widening.ANY, sizes_may_vary() and isinstance(key, str))
         if notes.types[key] is None:
             raise Differs(
                 f"`{name}` is {first} on one side of an `if` and {packed.type} on the other. Give both one type."
             )
-    if notes.is_settled and notes.types != known:
+    if notes.is_settled and str(notes.types) != str(known):
         notes.is_settled = False
         raise Revised  # This side returns more than one that was traced before it.
     notes.is_settled = True

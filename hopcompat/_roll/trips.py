@@ -23,6 +23,7 @@ from hopcompat._roll.sites import FLAG, Growing, Notes, Site, Subscript
 from hopcompat._roll.variables import UNBOUND, Variables, shown
 from hopcompat._staging import identity
 from hopcompat._state.types import TENSOR, Constant, Form
+from hopcompat._trace.session import sizes_may_vary
 from hopcompat._trace.variables import Role
 
 # (the item, the rows of subscripts) -> nothing
@@ -204,7 +205,7 @@ class Trip:
         if name not in after:
             raise Differs(f"It deletes `{name}`, which is read later.")
         new = variables.pack(name, after[name])
-        if new.type != old.type:
+        if new.form != old.form or old.type.join(new.type, any_sizes=sizes_may_vary()) is None:
             raise Differs(
                 f"`{shown(name)}` keeps changing its type.\n  before a trip: {old.type}\n  after it:      {new.type}\n"
                 "Start it at its final type and size, and write into it: `out[t] = value`."

@@ -25,6 +25,7 @@ from hopcompat._trace import side_effects
 from hopcompat._trace.numbers import named
 from hopcompat._trace.session import current_session
 from hopcompat._trace.variables import Role
+from hopcompat._trace.varying import Varying
 
 
 class Assigned(NamedTuple):
@@ -50,9 +51,11 @@ class Appends(StateError):
 class Places:
     """The attributes, items and variables that the functions of one call assign."""
 
-    def __init__(self, call: Call, example: Example) -> None:
+    def __init__(self, call: Call, example: Example, varying: Varying) -> None:
         self._call, self._example = call, example
         self._device = counter_device([*call.carry, *call.xs, *([] if call.index is None else [call.index])])
+        # What runs once and has no other side needs no carry for a new size.
+        self._any_sizes = varying.is_allowed and (call.repeats or len(call.functions) > 1)
         self._memos: list[Slot] = []
         self._fillers: dict[Slot, Tree] = {}
         self.closure = Snapshot(())  # of the latest trace
@@ -134,7 +137,7 @@ class Places:
         return assigning
 
     def _outgrows(self, held_type: Type, change: Change) -> bool:
-        joined = held_type.admitting(change.after, self._example)
+        joined = held_type.admitting(change.after, self._example, any_sizes=self._any_sizes)
         return joined is None or len(joined.specs) != len(held_type.specs)
 
     def _results(self, changes: list[Change], is_first: bool) -> list[Tensor]:
@@ -235,7 +238,7 @@ class Places:
         if change.slot is None or change.slot.is_contents:
             return None
         start = self.carried.get(change.slot) or Type.of(change.before, self._example)
-        held_type = start.admitting(change.after, self._example)
+        held_type = start.admitting(change.after, self._example, any_sizes=self._any_sizes)
         if held_type is None or held_type.holds_objects:
             return None
         # In a first trip, `if self.step == 0` needs no branch. A flag is most often set once, and then a constant.

@@ -6,7 +6,7 @@ import contextlib
 import itertools
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -24,7 +24,11 @@ from hopcompat._ir import layouts, tracer
 from hopcompat._ir.records import Spec, is_inexact
 from hopcompat._results import conform, split
 from hopcompat._staging import aliasing, join_aliases, result_layouts
+from hopcompat._staging.growth import Growth
+from hopcompat._staging.padding import Padded
 from hopcompat._staging.starts import check_indexed_starts
+from hopcompat._staging.varying_sizes import VaryingSizes
+from hopcompat._state import local_sizes
 from hopcompat._trace import constants, xla
 from hopcompat._trace.calls import Calls
 from hopcompat._trace.data_branches import BranchPath
@@ -39,6 +43,7 @@ from hopcompat._trace.rules import collectives
 from hopcompat._trace.rules.escapes import refuse_unused_token
 from hopcompat._trace.rules.indexing import Indexing
 from hopcompat._trace.rules.masks import Masks
+from hopcompat._trace.rules.selections import Selections
 from hopcompat._trace.session import Scope, Session, current_session
 from hopcompat._trace.variables import Output, Role, Trace, Variable
 
@@ -50,12 +55,15 @@ class Captured:
     others: list[Variable] = field(default_factory=list)  # every other variable that some trace touches
     differentiable: bool = False
     backward_state: list[Variable] = field(default_factory=list)  # what the functions' backward writes
+    padded: Padded | None = None  # for the loop or the branch, and not for a while loop's first test
 
 
 class Capture:
     """Traces a call's functions. Its variables remember from one trace to the next which of them require grad."""
 
-    def __init__(self, call: Call, scope: Scope, after_each: Callable[[], object]) -> None:
+    def __init__(
+        self, call: Call, scope: Scope, after_each: Callable[[], object], sizes: VaryingSizes | None = None
+    ) -> None:
         """`after_each` runs after each function."""
         if torch.jit.is_tracing():
             fail(
@@ -63,7 +71,7 @@ class Capture:
                 f"A lowered `{call.label}` cannot run under `torch.jit.trace`.\n"
                 "Use `torch.export`, or plain eager mode.",
             )
-        self.call, self.scope, self._after_each = call, scope, after_each
+        self.call, self.scope, self._after_each, self._sizes = call, scope, after_each, sizes
         scope.keyed_random = tracer.current() is not None or switches.transformed
         self._carries, self._rows = _declare(call, scope)
         self._repeats = call.repeats and torch.is_grad_enabled()  # whether a gradient can pass from trip to trip
@@ -96,17 +104,21 @@ class Capture:
                 return None
             finally:
                 scope.draft = scope.draft if self._is_in_draft else None
-            if self._revise(runs) or (draft and draft.has_gaps):
+            traces = [run.trace for run in runs]
+            has_grown = self._sizes is not None and self._sizes.revise(self.call, traces, self._carries)
+            if self._revise(runs) or has_grown or (draft and draft.has_gaps):
                 return None
             self._check(runs, sessions)
-            return self._differentiated(runs)
+            padded = None if self._sizes is None else self._sizes.padded(self.call, traces, self._carries)
+            return replace(self._differentiated(runs), padded=padded)
 
     def _run(self, functions: Sequence[Function], sessions: contextlib.ExitStack) -> list[_FunctionTrace]:
         runs: list[_FunctionTrace] = []
         for function in functions:
             session = sessions.enter_context(contextlib.closing(Session(self.scope, _interceptors)))
             function = _stopping(function, session) if self.call.kind == "while" else function
-            runs.append(_FunctionTrace(session, function, self._carries, self._rows, runs))
+            growth = Growth() if runs or self._sizes is None else self._sizes.growth
+            runs.append(_FunctionTrace(session, function, self._carries, self._rows, runs, growth))
             self._after_each()
         if self._may_hand_on:
             runs[0].trace.differentiable |= {c for c in self._carries if c.requires_grad and c in runs[0].trace.outputs}
@@ -208,6 +220,8 @@ def _tensors(variable: Variable) -> Iterable[Tensor]:
 
 
 def _layout(tensor: Tensor) -> list[int]:
+    if local_sizes.used_by(*tensor.shape):
+        return list(layouts.order_of(tensor))
     return [stride for size, stride in zip(estimates(tensor.shape), estimates(tensor.stride())) if size > 1]
 
 
@@ -255,7 +269,7 @@ def _interceptors(session: Session) -> list[Any]:
         Indexing(),
         Calls(session),
         Numbers(),
-        Masks(session),
+        Selections(session) if session.scope.varying.selects else Masks(session),
         OuterGraphs(session),
     ]
 
@@ -274,12 +288,15 @@ class _FunctionTrace:
         carries: list[Variable],
         rows: list[Variable],
         earlier: list[_FunctionTrace],
+        growth: Growth,
     ) -> None:
         self.session = session
         session.path = BranchPath(id(sys._getframe()))
         with session.active(), redirected():
             try:
-                new, result = function([*map(session.stand_in, carries)], [*map(session.stand_in, rows)])
+                with growth.standing_in(session, carries):
+                    given = [*map(session.stand_in, carries)]
+                new, result = function(given, [*map(session.stand_in, rows)])
                 refuse_unused_token(session)
                 session.generator.end_trip()
                 check_indexed_starts(session, carries, [*new, *split(result)[0]])
@@ -288,7 +305,12 @@ class _FunctionTrace:
                     raise session.refusal from None
             if earlier:
                 with _compat.disable_torch_function():
-                    result = conform(earlier[0].trace.result, result, ("branch 0", f"branch {len(earlier)}"))
+                    result = conform(
+                        earlier[0].trace.result,
+                        result,
+                        ("branch 0", f"branch {len(earlier)}"),
+                        any_sizes=session.scope.varying.is_allowed,
+                    )
             with session.bookkeeping():
                 self._collect(dict(zip(carries, map(session.lift, new), strict=True)), result)
 
@@ -305,7 +327,7 @@ class _FunctionTrace:
                     quiet.add(variable)
             if variable in written or value is not held.tensor or value.requires_grad < variable.requires_grad:
                 self._values[variable] = value
-                if variable not in carried and Spec.of(value) != variable.spec:
+                if variable not in carried and Spec.of(value) != Spec.of(held.start):
                     fail(
                         StateError,
                         f"The body resizes `{variable.name}`.\n  before: {describe(held.start)}\n"
@@ -341,6 +363,8 @@ class _FunctionTrace:
             inner=session.inner,
             orders=result_layouts.noted(session, self._values),
             late=self._late,
+            sizes=session.sizes,
+            requires=session.recorder.requirements,
         )
         session.selections.clear()
 

@@ -14,7 +14,7 @@ from torch.fx.node import map_arg
 
 from hopcompat import _compat, _trees
 from hopcompat._ir.passes import extract, reads, zeros_node
-from hopcompat._ir.records import Branch, Loop, inputs, nested, outputs, spec
+from hopcompat._ir.records import Branch, Loop, Sized, inputs, nested, outputs, spec
 from hopcompat._state.types import IMMUTABLE
 from hopcompat._trace.numbers import Number
 from hopcompat._trace.session import current_session
@@ -90,4 +90,5 @@ def _calls(graph: Graph) -> Iterator[str]:
         yield repr((node.target if node.op == "call_function" else node.op, arguments, node.meta.get("spec")))
         if (record := node.meta.get("record")) is not None:
             yield repr((record.carries, record.xs) if isinstance(record, Loop) else len(record.graphs))
+            yield from [repr((record.sizes, record.requires))] if isinstance(record, Sized) else ()
             yield from (call for inner in record.graphs for call in _calls(inner))

@@ -8,6 +8,8 @@
 | a carry that comes to require grad | a carry that requires it from the start |
 | a draw that backward must repeat | draws from a carried seed |
 | a side of a branch with a wider type, or another device | all sides with that one |
+| a size that changes | a local size in its place. If that fails, fixed sizes again. |
+| the true length of `x[mask]` | a local size for it |
 | a type that only the first trip changes | that trip alone, peeled |
 
 Facts only grow, and there are finitely many, so the iteration ends.
@@ -23,6 +25,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from hopcompat import _compat
 from hopcompat._call import Call, Function, Revised
@@ -31,7 +34,9 @@ from hopcompat._ir import tracer
 from hopcompat._staging.assignments import Assigned, Changed, Places
 from hopcompat._staging.capture import Capture, Captured
 from hopcompat._staging.flow import Aliases
+from hopcompat._staging.growth import Growth, Settles
 from hopcompat._staging.identity import Identities
+from hopcompat._staging.varying_sizes import Open, Opened, VaryingSizes
 from hopcompat._state import footprint
 from hopcompat._state.paths import Slot
 from hopcompat._state.snapshot import Change, Snapshot
@@ -40,6 +45,7 @@ from hopcompat._trace import data_branches, deadline
 from hopcompat._trace.data_branches import Join, NeedsRoot, Outlines, Restart
 from hopcompat._trace.findings import Findings
 from hopcompat._trace.session import Scope, current_session
+from hopcompat._trace.varying import Selects, Varying
 
 # A context in which symbolic sizes have a meaning
 Tracing = Callable[[], contextlib.AbstractContextManager[object]]
@@ -54,6 +60,8 @@ class Setting(NamedTuple):
     names: dict[int, str] | None
     example: Example
     tracing: Tracing
+    environment: Callable[[], ShapeEnv]  # for local sizes, if none is active
+    open_size: Open | None  # if the program is to be kept
 
 
 class Settled(NamedTuple):
@@ -77,7 +85,8 @@ def settle(call: Call, setting: Setting) -> Settled:
 
 
 def _iterate(call: Call, setting: Setting, outlines: Outlines | None) -> Settled:
-    facts = _Facts(call, setting, outlines)
+    varying, failure = _varying(call, setting), None
+    facts = _Facts(call, setting, varying, outlines)
     while True:
         try:
             with contextlib.nullcontext() if outlines is None else data_branches.doubting():
@@ -86,27 +95,60 @@ def _iterate(call: Call, setting: Setting, outlines: Outlines | None) -> Settled
         except Restart:
             if outlines is None:
                 raise
-            facts = _Facts(call, setting, outlines)
+            facts = _Facts(call, setting, varying, outlines)
+        except Selects:
+            if outlines is None:
+                raise
+            varying.selects = varying.is_used = True
+            facts = _Facts(call, setting, varying, outlines)
         except NeedsRoot:
             if facts.is_rooted:
                 raise located(TraceError, _NO_BRANCH) from None
-            facts = _Facts(call, setting, None, is_rooted=True)
+            facts = _Facts(call, setting, varying, None, is_rooted=True)
         except Revised:
             if call.kind == "probe":  # It runs a function of the call around it.
                 raise
-            facts = _Facts(call, setting, None, facts.is_rooted)
-        except HopCompatError as error:
-            if call.first_trip is None or error.peel is not Peel.TRACED:
+            facts = _Facts(call, setting, varying, None, facts.is_rooted)
+        except Exception as error:
+            if varying.is_allowed and varying.is_used and _may_come_from_sizes(error):
+                failure = None if isinstance(error, Settles) else str(error)
+                varying.is_allowed = varying.selects = False
+                facts = _Facts(call, setting, varying, outlines and outlines.afresh())
+                continue
+            if failure is not None and error.args and type(error).__module__.startswith("hopcompat."):
+                error.args = (f"{failure}\nWith fixed sizes: {error.args[0]}", *error.args[1:])
+            if call.first_trip is None or not isinstance(error, HopCompatError) or error.peel is not Peel.TRACED:
                 raise
             trip = [call.first_trip]
             call = dataclasses.replace(call, kind="trip", functions=trip, first_trip=None, cause=str(error))
-            facts = _Facts(call, setting, outlines and outlines.afresh())
+            varying, failure = _varying(call, setting), None
+            facts = _Facts(call, setting, varying, outlines and outlines.afresh())
+
+
+def _varying(call: Call, setting: Setting) -> Varying:
+    """XLA needs fixed shapes, Dynamo has fixed them already, and the layers of a stack are compared by theirs."""
+    if (session := current_session()) is not None:
+        outer = session.scope.varying
+        return Varying(outer.environment, outer.is_allowed and call.capture is None, outer.selects)
+    mode = _compat.fake_mode()
+    devices = {call.index_device.type, *(tensor.device.type for tensor in (*call.carry, *call.xs))}
+    is_fixed = ("xla" in devices and not _compat.is_exporting()) or setting.names is not None or _compat.is_compiling()
+    is_allowed = not is_fixed and call.capture is None and (mode is None or mode.shape_env is not None)
+    return Varying(setting.environment if mode is None else lambda: mode.shape_env, is_allowed)
+
+
+def _may_come_from_sizes(error: Exception) -> bool:
+    """Our other errors are about the body itself, and whoever has asked for the call may know a cure."""
+    is_ours = type(error).__module__.startswith("hopcompat.")
+    return isinstance(error, (Settles, TraceError)) or not (is_ours or isinstance(error, Warning))
 
 
 class _Facts:
     """What the traces of one call have found out so far."""
 
-    def __init__(self, call: Call, setting: Setting, outlines: Outlines | None, is_rooted: bool = False) -> None:
+    def __init__(
+        self, call: Call, setting: Setting, varying: Varying, outlines: Outlines | None, is_rooted: bool = False
+    ) -> None:
         """With `is_rooted`, each function as a whole is a region. `outlines` are put into the user's code."""
         if outlines is not None:
             outlines.rewrite()
@@ -116,7 +158,8 @@ class _Facts:
         self._call, self._setting, self.is_rooted = call, setting, is_rooted
         self._findings = Findings() if session is None else session.scope.findings.of_inner((call.kind, user_line()))
         self._expected, self._findings.carried = self._findings.carried, []
-        self._places = Places(call, setting.example)
+        self._places = Places(call, setting.example, varying)
+        self._varying, self._sizes = varying, VaryingSizes(varying, setting.example, setting.open_size)
         self._identities = Identities(call, restores=setting.names is None)
         self._follows = call.kind not in ("probe", "inline") and (setting.names is None or session is not None)
         self._capture: Capture | None = None  # It lasts for as long as the places stay the same.
@@ -130,18 +173,22 @@ class _Facts:
             captured = self._traced()
         except Changed as found:
             changes = found.changes
+        except Opened:
+            self._capture = None
+            return None
         except HopCompatError as error:
             places.offer_first_trip(error)
             raise
         else:
             return None if captured is None else self._settled(captured)
         self._capture = None
+        self._sizes.growth = Growth()  # The carries will have other positions.
         places.add(changes)
         return None
 
     def _traced(self) -> Captured | None:
         """Whatever happens, what the functions change in Python is undone."""
-        call, places, (_, names, example, tracing) = self._call, self._places, self._setting
+        call, places, (_, names, example, tracing, *_) = self._call, self._places, self._setting
         if self._capture is None:
             places.closure = Snapshot(call.functions if names is None else (), earlier=places.closure)
             # Torch's operators take no symbolic float, so it travels as a number that might change.
@@ -153,8 +200,8 @@ class _Facts:
         try:
             with tracing(), closure.watching(may_peel=call.repeats and not _compat.is_tracing()):
                 if self._capture is None:
-                    scope = Scope(closure.names if names is None else names, example, self._findings)
-                    self._capture = Capture(call, scope, functools.partial(_review, closure))
+                    scope = Scope(closure.names if names is None else names, example, self._findings, self._varying)
+                    self._capture = Capture(call, scope, functools.partial(_review, closure), self._sizes)
                 return self._capture.trace()
         except BaseException:
             closure.restore()

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from hopcompat import _compat, _trees
+from hopcompat._state.local_sizes import same_shape
 from hopcompat._state.numbers import DTYPES, LARGEST, Kind, Traced, as_tensor, kind_of
 from hopcompat._state.paths import ATOMS, MISSING, is_same
 from hopcompat._state.specs import Spec
@@ -103,19 +104,23 @@ class Type(NamedTuple):
         leaves, structure = _trees.flatten(value, is_leaf)
         return _typed(Form.of(structure, ()).structure, [_leaf(leaf, example) for leaf in leaves], is_leaf)
 
-    def join(self, other: Type, widening: Widening = Widening.NONE) -> Type | None:
-        """The type that holds the values of both, if there is one."""
+    def join(self, other: Type, widening: Widening = Widening.NONE, any_sizes: bool = False) -> Type | None:
+        """The type that holds the values of both, if there is one. With `any_sizes` it has the sizes of this one."""
         if self.form.structure != other.form.structure:
             return None
-        joined = [_joined(a, b, widening) for a, b in zip(self._leaves(), other._leaves())]
+        joined = [_joined(a, b, widening, any_sizes) for a, b in zip(self._leaves(), other._leaves())]
         return None if any(leaf is None for leaf in joined) else self._with([leaf for leaf in joined if leaf])
 
     def admitting(
-        self, value: object, example: Example = lambda t: t, widening: Widening = Widening.NONE
+        self, value: object, example: Example = lambda t: t, widening: Widening = Widening.NONE, any_sizes: bool = False
     ) -> Type | None:
         """The join with the type of `value`, whose dicts may have their keys in another order."""
         leaves = self._leaves_of(value)
-        return None if leaves is None else self.join(self._with([_leaf(leaf, example) for leaf in leaves]), widening)
+        return (
+            None
+            if leaves is None
+            else self.join(self._with([_leaf(leaf, example) for leaf in leaves]), widening, any_sizes)
+        )
 
     @property
     def kinds(self) -> set[Kind]:
@@ -193,7 +198,7 @@ def _as_number(value: object) -> _Leaf:
     return NUMBER, Spec((), DTYPES[kind], _CPU)
 
 
-def _joined(a: _Leaf, b: _Leaf, widening: Widening) -> _Leaf | None:
+def _joined(a: _Leaf, b: _Leaf, widening: Widening, any_sizes: bool = False) -> _Leaf | None:
     if isinstance(a, Constant) and a == b:
         return a
     a, b = (_as_number(leaf.value) if isinstance(leaf, Constant) else leaf for leaf in (a, b))
@@ -201,7 +206,8 @@ def _joined(a: _Leaf, b: _Leaf, widening: Widening) -> _Leaf | None:
         return None
     (kind, narrow), wide = sorted((a, b), key=_width)
     if kind == TENSOR:
-        return a if len(narrow.shape) == len(wide[1].shape) and narrow == wide[1] else None
+        is_alike = len(narrow.shape) == len(wide[1].shape) and narrow[1:] == wide[1][1:]
+        return a if is_alike and (any_sizes or same_shape(narrow.shape, wide[1].shape)) else None
     if wide[0] == NUMBER and narrow.dtype == wide[1].dtype:
         return a
     if widening is Widening.ANY:

@@ -103,6 +103,8 @@ class Operators(TorchDispatchMode):
                 "with `torch.stack(items)[i]`, and among functions with `hopcompat.cond` or `hopcompat.switch`."
             )
         except _compat.DynamicOutputShapeException:
+            if func.overloadpacket in (aten.index, aten.nonzero, aten.masked_select):
+                self._session.select_if_possible()
             message = (
                 f"The shape that `{func}` returns depends on the data, and shapes in a lowered body are fixed.\n"
                 "Keep the full shape and mask it, with `torch.where` or `masked_fill`."

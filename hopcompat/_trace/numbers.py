@@ -23,7 +23,7 @@ from hopcompat._ir.records import Spec, counter_device, is_inexact
 from hopcompat._state.numbers import DTYPES, LARGEST, Kind, Traced, as_tensor, home, kind_of, moved
 from hopcompat._trace.frames import is_about_to_raise
 from hopcompat._trace.rules.indexing import dim_at, refuse_slice
-from hopcompat._trace.session import current_session
+from hopcompat._trace.session import Session, current_session, sizes_may_vary
 
 _COMPARISONS = (operator.lt, operator.le, operator.gt, operator.ge, operator.eq, operator.ne)
 _BITWISE = (operator.and_, operator.or_, operator.xor)
@@ -198,6 +198,13 @@ OPTIONS = {
     **dict.fromkeys(("to", "new", "set_"), (1,)),
     "sparse_coo_tensor": (0,),
 }
+# The positions of the arguments that are sizes
+_SIZED = {
+    **dict.fromkeys(("empty", "eye", "ones", "rand", "randn", "zeros"), range(8)),
+    **dict.fromkeys(("expand", "new_empty", "new_ones", "new_zeros", "repeat", "reshape", "view"), range(1, 9)),
+    "full": range(1),
+    "new_full": range(1, 2),
+}
 _PRODUCTS = ("mul", "multiply", "div", "divide", "true_divide", "truediv", "floor_divide", "floordiv", "lerp")
 _SUMS = ("add", "sub", "subtract")
 # Each with the position of its first argument that can only be a number, unless that has to be named
@@ -258,6 +265,12 @@ def with_tensors(
     name = getattr(func, "__name__", "")
     if name in ("__getitem__", "__setitem__"):
         return func, (*_indexed(args[0], args[1]), *(_beside(args[:1], value) for value in args[2:])), kwargs
+    if name in _SIZED and session is not None and sizes_may_vary():
+        args = [_as_sizes(session, arg) if i in _SIZED[name] else arg for i, arg in enumerate(args)]
+        if not any(type(leaf) is Number for leaf in _leaves([*args, *kwargs.values()])):
+            return func, args, kwargs
+    if name == "arange" and session is not None and sizes_may_vary() and len(args) < 3:
+        return functools.partial(_arange, session), args, kwargs
     if name in _FACTORIES:
         return _FACTORIES[name], args, kwargs
     for position in OPTIONS.get(name, ()):
@@ -288,6 +301,24 @@ def with_tensors(
         return _beside(tensors, value, device, dtype)
 
     return func, operand(tuple(args)), {key: operand(value) for key, value in kwargs.items()}
+
+
+def _as_sizes(session: Session, value: object) -> object:
+    if type(value) in (tuple, list):
+        return [_as_sizes(session, item) for item in value]  # type: ignore[attr-defined]
+    if type(value) is not Number or value.kind is not int:
+        return value
+    ensure(value.tensor >= 0, f"`{value.name}` is negative, and is used as a size.")
+    return session.size_of(value.tensor.clamp(min=0), value.most)
+
+
+def _arange(session: Session, *bounds: Any, dtype: torch.dtype | None = None, **options: Any) -> Tensor:
+    start, stop = (0, *bounds)[-2:]
+    for bound in bounds:
+        if kind_of(bound) is not int:
+            next(number for number in bounds if type(number) is Number).refuse("`torch.arange` with fractions")
+    length = max(stop.offset - start.offset, 0) if _has_one_length(slice(start, stop)) else _as_sizes(session, stop - start)
+    return (torch.arange(length, **options) + start).to(dtype or torch.int64)  # type: ignore[call-overload]
 
 
 def _are_whole(tensor: Tensor, number: Number) -> bool:
@@ -343,14 +374,20 @@ def _indexed(tensor: Tensor, index: Any) -> tuple[Tensor, Any]:
             parts[position] = part.tensor
         elif type(part) is list and Number in map(type, part):
             parts[position] = _from_data(part, device=tensor.device)
+        elif type(part) is slice and Number in map(type, _leaves(part)) and not _has_one_length(part) and sizes_may_vary():
+            parts[position] = slice(*[(+bound).tensor if type(bound) is Number else bound for bound in _leaves(part)])
         elif type(part) is slice and Number in map(type, _leaves(part)):
             tensor, parts[position] = _narrowed(tensor, dim_at(tensor, parts, position), part), slice(None)
     return tensor, tuple(parts)
 
 
+def _has_one_length(part: slice) -> bool:
+    return type(part.start) is type(part.stop) is Number and part.start.base is part.stop.base and part.step is None
+
+
 def _narrowed(tensor: Tensor, dim: int, part: slice) -> Tensor:
     start, stop = part.start, part.stop
-    if type(start) is not Number or type(stop) is not Number or start.base is not stop.base or part.step is not None:
+    if not _has_one_length(part):
         refuse_slice()
     message = f"A slice that starts at `{start.name}` reaches outside its tensor, which would change its length."
     ensure((start.tensor >= 0) & (stop.tensor <= tensor.shape[dim]), message)

@@ -10,6 +10,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from hopcompat import _compat
 from hopcompat._assertions import Failure
@@ -17,9 +18,13 @@ from hopcompat._compat.layouts import set_view_bits
 from hopcompat._context import switches
 from hopcompat._errors import HopCompatError, Peel, StateError, TraceError, located
 from hopcompat._ir import host_calls
-from hopcompat._ir.records import Record, Spec
+from hopcompat._ir.simplify import are_equal
+from hopcompat._ir.records import Count, Record, Spec
+from hopcompat._ir.scopes import Definition
 from hopcompat._ir.tracer import Tracer, current
+from hopcompat._state import local_sizes
 from hopcompat._state.footprint import unwatched
+from hopcompat._state.local_sizes import Listener
 from hopcompat._trace import data_branches, small_sizes
 from hopcompat._trace.data_branches import BranchPath, JoinAlias
 from hopcompat._trace.findings import Draft, Findings
@@ -27,6 +32,7 @@ from hopcompat._trace.gradients.marking import Marks
 from hopcompat._trace.history import History
 from hopcompat._trace.randomness.generator import Generator
 from hopcompat._trace.variables import Role, Variable
+from hopcompat._trace.varying import Questions, Selects, Varying
 
 
 class Scope:
@@ -37,6 +43,7 @@ class Scope:
         names: dict[int, str],
         example: Callable[[Tensor], Tensor] = lambda tensor: tensor,
         findings: Findings | None = None,
+        varying: Varying | None = None,
     ) -> None:
         """`example` gives, for one of the user's tensors, one with the sizes and strides to trace for."""
         self.names, self.example = names, example
@@ -47,6 +54,7 @@ class Scope:
         self.prefers_keys = not _compat.is_exporting()
         self.enclosing = current_session()
         self.findings = findings or Findings()
+        self.varying = varying or Varying(ShapeEnv, is_allowed=False)
         self.draft: Draft | None = None if self.enclosing is None else self.enclosing.scope.draft
 
     @property
@@ -127,6 +135,7 @@ class Session(Tracer):
         self.join_aliases: list[JoinAlias] = []
         self.selections: set[int] = set()  # the memory of the tensors that stand for what a mask selects
         self.assumed: set[Variable] = set()  # those whose values have decided a condition
+        self.sizes: list[Definition] = []  # the local ones
         self.escaped: Tensor | None = None  # the tensor for which the body holds a token
         self._functional = _compat.FunctionalTensorMode()
         # Made once and kept: on 2.9, collecting them empties the tensors that they share with autograd.
@@ -149,6 +158,21 @@ class Session(Tracer):
             small_sizes.checked() if torch.compiler.is_exporting() else contextlib.nullcontext(),
             *self._interceptors,
         ]
+
+    def listener(self) -> Listener:
+        return Questions(self.recorder.requirements, self.ask, lambda message: self.refuse(TraceError, message))
+
+    def size_of(self, count: Tensor, most: Count | None = None, example: int | None = None) -> torch.SymInt:
+        """A local size for the value of a tensor, which must be from 0 to `most`. Equal calls give one size."""
+        varying, value = self.scope.varying, self.lift(count)
+        varying.is_used, self.recorder.shape_env = True, varying.environment()
+        with self.bookkeeping():
+            node = self.node(value.to("cpu", torch.int64))
+        for size, other in self.sizes:
+            if are_equal(node, other):
+                return size
+        self.sizes.append(Definition(local_sizes.create(self.recorder.shape_env, example, most), node))
+        return self.sizes[-1].size
 
     def refuse(self, kind: type[HopCompatError], message: str, peel: Peel | None = None) -> NoReturn:
         """Raise, and remember: torch's argument parser, or the body itself, may swallow the error."""
@@ -182,7 +206,13 @@ class Session(Tracer):
             if is_selection:
                 self.refuse_selection()
 
+    def select_if_possible(self) -> None:
+        """Has the body traced again, with masks that select. It returns if sizes cannot vary, or they do already."""
+        if self.scope.varying.is_allowed and not self.scope.varying.selects:
+            raise Selects
+
     def refuse_selection(self) -> NoReturn:
+        self.select_if_possible()
         self.refuse(
             TraceError,
             "The shape of `x[mask]` depends on the data, and shapes in a lowered body are fixed. It may go through "
@@ -297,6 +327,11 @@ class Session(Tracer):
         fakes = [self.unwrap(operand) for operand in lifted]
         with self.bookkeeping():
             return [_compat.FunctionalTensor.to_functional(fake) for fake in self.recorder.call(record, fakes)]
+
+
+def sizes_may_vary() -> bool:
+    """Whether the function that is being traced may give back other sizes than it was given."""
+    return (session := current_session()) is not None and session.scope.varying.is_allowed
 
 
 def current_session() -> Session | None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -12,11 +12,13 @@ import torch
 from torch.fx import Graph, Node
 
 from hopcompat._compat.layouts import estimates
+from hopcompat._ir.buffers import with_buffers
 from hopcompat._ir.layouts import Order
 from hopcompat._ir.notes import Notes
 from hopcompat._ir.passes import extract, reads
-from hopcompat._ir.records import Spec
+from hopcompat._ir.records import Requirement, Spec
 from hopcompat._ir.records import inputs as inputs_of
+from hopcompat._ir.scopes import Definition, scoped
 
 aten = torch.ops.aten
 
@@ -30,6 +32,7 @@ class Role(enum.Enum):
     CONSTANT = "constant"  # made by `torch.tensor` in the body
     SEED = "seed"  # `source` is the call's `Effect` on torch's generator
     COLLECTOR = "collector"  # takes the sparse gradient of the table that is its `source`
+    SIZE = "size"  # the value of a local size, or a count that keeps a loop within its buffers. It starts at zero.
     CHECK = "check"  # true until an assertion in the body fails; `source` is its `Failure`, or None for any
 
 
@@ -76,11 +79,22 @@ class Trace:
     cotangents: dict[Output, Node] = field(default_factory=dict)
     gradients: dict[Variable, Node] = field(default_factory=dict)
     failure: Exception | None = None
+    sizes: list[Definition] = field(default_factory=list)  # the local ones that it defines
+    requires: Iterable[Requirement] = ()
+    # The buffers for those inputs and outputs whose sizes vary
+    given: dict[Variable, Spec] = field(default_factory=dict)
+    made: dict[Output, Spec] = field(default_factory=dict)
+
+    def node_of(self, output: Output) -> Node:
+        """Its value when the function ends."""
+        if output in self.outputs or isinstance(output, int):
+            return self.outputs[output]
+        return self._input(output)
 
     def used(self, outputs: list[Output], backward: bool) -> set[Variable]:
         """The variables that `outputs` depend on, and with `backward` those that gradients need or are taken for."""
         gradients = self.gradients if backward else {}
-        results = [*map(self._output, outputs), *gradients.values()]
+        results = [*map(self.node_of, outputs), *gradients.values(), *self._sizes]
         placeholders = inputs_of(self.graph)
         read = {placeholders[i] for i in reads(self.graph, results)}
         read |= self.notes.inputs_read(list(self.inputs.values()), results[: len(outputs)])
@@ -88,32 +102,43 @@ class Trace:
 
     def marked(self, inputs: list[Variable], outputs: list[Output]) -> Callable[[], Graph]:
         """`forward`, with what a transform needs to know. It is made when asked for, and holds no variable."""
-        return partial(self.notes.marked, [*map(self._input, inputs)], [*map(self._output, outputs)])
+        flat = partial(self.notes.marked, [*map(self._input, inputs)], [*map(self.node_of, outputs), *self._sizes])
+        close = self._closing(_at(inputs, self.given), _at(outputs, self.made))
+        return lambda: close(flat())
 
     def forward(self, inputs: list[Variable], outputs: list[Output]) -> Graph:
         arguments = [self._input(variable) for variable in inputs]
-        return extract(self.graph, arguments, [self._output(output) for output in outputs])
+        close = self._closing(_at(inputs, self.given), _at(outputs, self.made), reuses=bool(self.given))
+        return close(extract(self.graph, arguments, [*map(self.node_of, outputs), *self._sizes]))
 
     def backward(self, inputs: list[Variable], outputs: list[Output]) -> Graph:
         """From `inputs` and a cotangent for each of `outputs` to a gradient, or None, for each of `inputs`."""
-        cotangents = {o: self.cotangents.get(o) or self._placeholder(self._output(o).meta["spec"]) for o in outputs}
+        cotangents = {o: self.cotangents.get(o) or self._placeholder(self.node_of(o).meta["spec"]) for o in outputs}
         gradients = dict(self.gradients)
         for variable, cotangent in cotangents.items():
             # State that only another branch writes passes through this one.
             if isinstance(variable, Variable) and variable.requires_grad and variable not in self.outputs:
                 gradients[variable] = self._add(gradients.get(variable), cotangent)
         arguments = [*map(self._input, inputs), *cotangents.values()]
-        return extract(self.graph, arguments, [gradients.get(variable) for variable in inputs])
+        given = _at(inputs, self.given)
+        close = self._closing(given | {len(inputs) + i: like for i, like in _at(outputs, self.made).items()}, given)
+        return close(extract(self.graph, arguments, [*map(gradients.get, inputs), *self._sizes]))
+
+    @property
+    def _sizes(self) -> list[Node]:
+        return [value for _, value in self.sizes]
+
+    def _closing(self, given: dict[int, Spec], made: dict[int, Spec], reuses: bool = False) -> Callable[[Graph], Graph]:
+        """What gives fixed shapes to the ends of a graph whose last outputs are the local sizes."""
+        sizes, requires = [size for size, _ in self.sizes], list(self.requires)
+        if not (sizes or requires or given or made):
+            return lambda graph: graph
+        return lambda graph: scoped(with_buffers(graph, given, made, reuses), sizes, requires)
 
     def _input(self, variable: Variable) -> Node:
         if variable not in self.inputs:
             self.inputs[variable] = self._placeholder(variable.spec)
         return self.inputs[variable]
-
-    def _output(self, output: Output) -> Node:
-        if output in self.outputs or isinstance(output, int):
-            return self.outputs[output]
-        return self._input(output)
 
     def _placeholder(self, spec: Spec) -> Node:
         with self.graph.inserting_before(None):
@@ -127,3 +152,7 @@ class Trace:
         node = self.graph.call_function(aten.add.Tensor, (a, b))
         node.meta["spec"] = b.meta["spec"]
         return node
+
+
+def _at(keys: Sequence[Output], buffers: Mapping[Any, Spec]) -> dict[int, Spec]:
+    return {position: buffers[key] for position, key in enumerate(keys) if key in buffers}

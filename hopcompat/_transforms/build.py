@@ -8,7 +8,7 @@ from torch import Tensor
 
 from hopcompat._backends import run
 from hopcompat._ir.passes import narrow
-from hopcompat._ir.records import Branch, Loop, Record, Spec, outputs
+from hopcompat._ir.records import Branch, Loop, Record, Spec, outputs, with_graphs
 from hopcompat._ir.tracer import trace_pure
 
 Tensors = list[Tensor]
@@ -54,9 +54,10 @@ def like(loop: Loop, step: Callable[[Tensors, Tensors], Tensors], carry: Tensors
     return repeat(lambda state: step(state, []), carry, loop.checkpoints)
 
 
-def switch(index: Tensor, branches: Sequence[Callable[[Tensors], Tensors]]) -> Tensors:
+def switch(index: Tensor, branches: Sequence[Callable[[Tensors], Tensors]], like: Branch | None = None) -> Tensors:
+    """With `like`, the index means what it does there."""
     graphs, closure = trace_pure(branches, [])
-    return _run(Branch(tuple(graphs)), [index, *closure])
+    return _run(with_graphs(like or Branch(()), graphs), [index, *closure])
 
 
 def _run(record: Record, operands: Tensors) -> Tensors:

@@ -77,7 +77,7 @@ class Jvp(Walk[Dual]):
             return [Dual(value) for value in call_in_trace(record, [dual.value for dual in operands])]
         if isinstance(record, Branch):
             arms = [partial(_arm, graph, operands[1:], made) for graph in record.graphs]
-            return unflatten(build.switch(operands[0].value, arms), made)
+            return unflatten(build.switch(operands[0].value, arms, record), made)
         return _loop(record, operands, given, made)
 
 

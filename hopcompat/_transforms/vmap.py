@@ -17,9 +17,10 @@ from torch import Tensor
 from torch.fx import Graph, Node
 
 from hopcompat._compat.transforms import vmap_fallback_off
+from hopcompat._errors import GROWS, TraceError, fail
 from hopcompat._ir.marks import STOP, Custom, Refused, Rule
 from hopcompat._ir.optimize import with_sums_afterwards
-from hopcompat._ir.records import Branch, Count, Loop, Record, Spec, is_inexact, operand_specs, outputs, spec
+from hopcompat._ir.records import Branch, Count, Loop, Record, Sized, Spec, is_inexact, operand_specs, outputs, spec
 from hopcompat._ir.tracer import call_in_trace, mark_in_trace, trace_pure
 from hopcompat._transforms import build
 from hopcompat._transforms.build import Tensors
@@ -133,10 +134,12 @@ class Vmap(Walk[Lanes]):
             return self._block_by_block(record, operands, operand_specs(node))
         if isinstance(record, Loop):
             return self._loop(record, operands, given, made)
+        if given[0] and isinstance(record, Sized):
+            fail(TraceError, "Under `vmap`, a size in a loop or branch differs from lane to lane.\n" + GROWS)
         if given[0]:
             return self._every_side(record, operands[0].tensor, operands[1:])
         arms = [partial(self._arm, graph, operands[1:], made) for graph in record.graphs]
-        return _unflatten(build.switch(operands[0].tensor, arms), made)
+        return _unflatten(build.switch(operands[0].tensor, arms, record), made)
 
     def _arm(self, graph: Graph, operands: list[Lanes], made: Flags, _: Tensors) -> Tensors:
         return self.flatten(self(graph, operands), made)

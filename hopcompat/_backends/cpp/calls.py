@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import ctypes
+import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import sympy
 import torch
 from torch import Tensor
 from torch.fx import Node
@@ -28,6 +30,19 @@ class TorchCall:
     node: Node
     specs: list[Spec]
     results: list[int | None]  # their positions in what the operator returns, or None for all of it
+    sizes: list[sympy.Symbol]  # the local ones that it needs, whose values follow the addresses
+
+
+def bound(call: TorchCall, sizes: Symbols) -> Callable[[int, dict[BoundCall, Any]], None]:
+    if not call.sizes:
+        return BoundCall(call, sizes)
+    words = ctypes.c_int64 * (len(call.specs) + len(call.sizes))
+
+    @functools.lru_cache(maxsize=16)
+    def at(*values: int) -> BoundCall:
+        return BoundCall(call, sizes | dict(zip(call.sizes, values)))
+
+    return lambda addresses, _: at(*words.from_address(addresses)[len(call.specs) :])(addresses, {})
 
 
 class BoundCall:

@@ -12,7 +12,7 @@ import sympy
 import torch
 
 from hopcompat._backends.cpp.calls import TorchCall
-from hopcompat._backends.cpp.dims import Dim, Dims, Shape, text, variables
+from hopcompat._backends.cpp.dims import Dim, Dims, Region, Shape, text, variables
 from hopcompat._backends.cpp.values import Buffer, View, contiguous
 
 RAISED = -1  # what the entry point returns when Python holds an exception
@@ -34,6 +34,7 @@ class Scope:
     uncounted_work: int = 0
     items: list[Statement | Scope] = field(default_factory=list)
     settled: set[Buffer | sympy.Symbol] = field(default_factory=set)  # what was last written here
+    region: Region | None = None
     derived: dict[View, View] = field(default_factory=dict)  # copies in another layout, by their source
 
 

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from hopcompat import _compat
-from hopcompat._backends.cpp.calls import BoundCall
+from hopcompat._backends.cpp.calls import BoundCall, bound
 from hopcompat._backends.cpp.code import Code
 from hopcompat._backends.cpp.values import View
 
@@ -33,7 +33,7 @@ class _Sized(NamedTuple):
     words: list[int]
     operands: list[tuple[tuple[int, ...], torch.dtype]]
     results: list[tuple[tuple[int, ...], torch.dtype]]
-    calls: list[BoundCall]
+    calls: list[Callable[[int, dict[BoundCall, object]], None]]
 
 
 class Compiled:
@@ -63,8 +63,8 @@ class Compiled:
                 ]
 
             words = [int(known[symbol]) for symbol in dims.given.values()]
-            bound = [BoundCall(call, dict(zip(symbols, sizes))) for call in calls]
-            return _Sized(words, types(operands), types(results), bound)
+            given = dict(zip(symbols, sizes))
+            return _Sized(words, types(operands), types(results), [bound(call, given) for call in calls])
 
         self._sized = sized
 

@@ -35,6 +35,7 @@ _NAMES = """
     native_layer_norm_backward repeat roll silu_backward softplus softplus_backward std threshold trace tril triu
 """
 DECOMPOSED = frozenset(_NAMES.split())
+_FEW_QUERIES = 4
 
 
 def decomposed(graph: Graph) -> Graph:
@@ -43,7 +44,7 @@ def decomposed(graph: Graph) -> Graph:
     traced: dict[str, Graph | None] = {}
     for node in list(graph.nodes):
         results = results_of(node)
-        if not _has_decomposition(node.target) or not results:
+        if not (_has_decomposition(node.target) or node.target in _OURS) or not results:
             continue
         if any(spec(tensor).dtype not in ARITHMETIC for tensor in (*node.all_input_nodes, *results)):
             continue
@@ -117,6 +118,36 @@ class _Unsuitable(Exception):
     pass
 
 
+def _attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    attn_mask: Tensor | None = None,
+    scale: float | None = None,
+) -> tuple[Tensor, Tensor]:
+    """For the few queries of a decoding step. Torch's kernel would be handed a copy of the whole cache."""
+    (batch, heads, length, width), groups = query.shape, key.shape[1]
+    is_short = all(isinstance(size, int) for size in (heads, groups, length, width)) and length <= _FEW_QUERIES
+    if not is_short or dropout_p or is_causal or query.dtype not in (torch.float32, torch.float64):
+        raise _Unsuitable
+    grouped = (query * (width**-0.5 if scale is None else scale)).reshape(batch * groups, heads // groups * length, width)
+    scores = torch.bmm(grouped, key.flatten(0, 1).transpose(1, 2)).view(batch, heads, length, key.shape[2])
+    scores = scores if attn_mask is None else scores + attn_mask
+    peak = scores.amax(-1, keepdim=True)
+    is_blind = peak == -torch.inf  # Torch gives zeros for a query that may see nothing.
+    peak = peak.masked_fill(is_blind, 0)
+    weights = (scores - peak).exp()
+    total = weights.sum(-1, keepdim=True).masked_fill(is_blind, 1)
+    mixed = torch.bmm(weights.view(*grouped.shape[:2], key.shape[2]), value.flatten(0, 1))
+    return mixed.view(batch, heads, length, value.shape[3]) / total, (peak + total.log()).squeeze(-1)
+
+
+_OURS: dict[object, Callable[..., object]] = {aten._scaled_dot_product_flash_attention_for_cpu.default: _attention}
+
+
 def _traced(node: Node) -> Graph | None:
     """None if the decomposition would fix a size that may vary, writes in place, or gives other types."""
     sources, results = node.all_input_nodes, results_of(node)
@@ -127,7 +158,7 @@ def _traced(node: Node) -> Graph | None:
             (node.args, node.kwargs),
             lambda a: a.value if isinstance(a, Size) else given[a] if isinstance(a, Node) else a,
         )
-        made = _compat.decomposition_table[node.target](*loaded[0], **loaded[1])
+        made = (_OURS.get(node.target) or _compat.decomposition_table[node.target])(*loaded[0], **loaded[1])
         targets = [other.target for other in cast(Tracer, current()).recorder.graph.nodes]
         if any(isinstance(target, _compat.OpOverload) and _compat.is_mutable(target) for target in targets):
             raise _Unsuitable

@@ -5,12 +5,14 @@ from __future__ import annotations
 import math
 import struct
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
 import sympy
 import torch
 
 from hopcompat import _compat
+from hopcompat._backends.cpp.expressions import written
 from hopcompat._ir.records import Size, Spec
 
 Dim: TypeAlias = int | sympy.Expr
@@ -31,8 +33,19 @@ def text(dim: Dim) -> str:
     return f"({(' + ' if dim.is_Add else ' * ').join(map(text, dim.args))})"
 
 
+@dataclass(eq=False)
+class Region:
+    """The code of a `Sized` record. What follows from its sizes is computed where it starts."""
+
+    settled: set[Any]  # of its scope
+    variables: dict[sympy.Basic, sympy.Symbol] = field(default_factory=dict)
+    lines: list[str] = field(default_factory=list)
+
+
 class Dims:
     """Each expression of the trace that is more than a product gets a variable, whose value Python computes.
+
+    If it has a local size in it, the C++ does.
 
     Two shapes are thus equal when they look equal, and the C++ needs no more than sums and products.
     """
@@ -40,6 +53,8 @@ class Dims:
     def __init__(self) -> None:
         self.given: dict[sympy.Basic, sympy.Symbol] = {}
         self._hints: dict[sympy.Basic, sympy.Basic] = {}
+        self.regions: list[Region] = []  # the open ones
+        self.owners: dict[sympy.Basic, tuple[int, Region]] = {}  # for each of their variables, with its depth
 
     def of(self, size: Any) -> Dim:
         """For an integer, a `SymInt`, a `Size` or a `Dim`."""
@@ -60,10 +75,37 @@ class Dims:
         """A variable for any expression. A float is wrapped in a tuple, and its variable holds the bits."""
         if isinstance(expression, int) or expression.is_Integer:
             return int(expression)
+        if (region := self._region_of(expression)) is not None:
+            if expression not in region.variables:
+                value = written(expression, self._text_if_known)
+                self.define(region, expression, value, int(_word(expression, self._hints)))
+            return region.variables[expression]
         if expression not in self.given:
             self.given[expression] = symbol = sympy.Symbol(f"n{len(self.given)}", integer=True)
             self._hints[symbol] = _word(expression, self._hints)
         return self.given[expression]
+
+    def define(self, region: Region, expression: sympy.Basic, value: str, hint: int) -> None:
+        region.variables[expression] = symbol = self.local(f"m{len(self.owners)}", hint)
+        region.variables[symbol], self.owners[symbol] = symbol, (self.regions.index(region), region)
+        region.settled.add(symbol)
+        region.lines.append(f"const long {symbol} = {value};")
+        if expression.is_Symbol:
+            self._hints[expression] = sympy.Integer(hint)
+
+    def _region_of(self, expression: sympy.Basic) -> Region | None:
+        symbols = expression.free_symbols if self.regions else set()
+        return next((region for region in reversed(self.regions) if not symbols.isdisjoint(region.variables)), None)
+
+    def _text_if_known(self, part: sympy.Basic) -> str | None:
+        if part.is_Number:
+            return text(part) if part.is_Integer else float(part).hex()
+        if (region := self._region_of(part)) is not None:
+            return str(region.variables[part]) if part.is_Symbol else None
+        if part in (sympy.true, sympy.false):
+            return str(part).lower()
+        is_float = isinstance(part, sympy.Expr) and not part.is_integer
+        return f"bits<double>({self.computed(sympy.Tuple(part))})" if is_float else text(self.computed(part))
 
     def local(self, name: str, hint: int = 0) -> sympy.Symbol:
         """A variable that the C++ assigns."""

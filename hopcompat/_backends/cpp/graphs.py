@@ -29,6 +29,7 @@ from hopcompat._backends.cpp.values import (
 )
 from hopcompat._ir.editing import results_of
 from hopcompat._ir.records import Size, inputs, nested, outputs, spec
+from hopcompat._ir.scopes import used_by
 from hopcompat._ir.simplify import UPDATES
 
 aten = torch.ops.aten
@@ -123,8 +124,11 @@ def _by_rule(frame: Frame, node: Node, given: dict[Node, Value]) -> Value | Sequ
 def _by_torch(frame: Frame, node: Node, given: dict[Node, Value]) -> Any:
     code, results = frame.code, results_of(node)
     arguments, targets = [*map(frame.contiguous, given.values())], [*map(frame.room_for, results)]
-    addresses = f"const void* at[] = {{{', '.join([*map(address, arguments + targets), 'nullptr'])}}};"
+    local = {symbol: variable for region in code.dims.regions for symbol, variable in region.variables.items()}
+    sizes = sorted(set().union(*map(used_by, (node, *given, *results))), key=str)
+    words = [*map(address, arguments + targets), *(f"(void*){local[symbol]}" for symbol in sizes), "nullptr"]
+    addresses = f"const void* at[] = {{{', '.join(words)}}};"
     code.add(f"{{ {addresses} if (call.torch_raises({len(code.calls)}, at)) return {RAISED}; }}", arguments, targets)
-    code.calls.append(TorchCall(node, [*map(spec, [*given, *results])], list(results.values())))
+    code.calls.append(TorchCall(node, [*map(spec, [*given, *results])], list(results.values()), sizes))
     made = dict(zip(results.values(), targets))
     return made.get(None, made)

@@ -11,16 +11,19 @@ import sympy
 from torch.fx import Graph, Node
 
 from hopcompat._backends.cpp.code import Code, address
-from hopcompat._backends.cpp.dims import Dim, text
+from hopcompat._backends.cpp.dims import Dim, Region, text
 from hopcompat._backends.cpp.frame import Frame
 from hopcompat._backends.cpp.graphs import write_graph
 from hopcompat._backends.cpp.values import V, Value, View, selected, sliced
 from hopcompat._ir.batching import Batched, batched
 from hopcompat._ir.editing import results_of
-from hopcompat._ir.records import Branch, Loop, Spec, inputs, nested, outputs, spec
+from hopcompat._ir.records import Branch, Loop, Sized, Spec, inputs, nested, outputs, spec
+from hopcompat._ir.sizes import example
+from hopcompat._errors import AssumptionError
 
 # A block of steps gives its products this many rows, if what it stores fits the second cache or the weights' size.
 _BLOCK_ROWS, _BLOCK_BYTES = 256, 2**19
+_USUAL_GROWTH = 16  # Choices are made for a local size that is this much above its example.
 
 
 def write_record(frame: Frame, node: Node, operands: list[Value]) -> Sequence[Value]:
@@ -106,17 +109,35 @@ def _block_length(code: Code, plan: Batched, length: Dim) -> Dim:
 def _branch(frame: Frame, branch: Branch, operands: list[Value], destinations: dict[Any, View | None]) -> list[View]:
     """A result that some side makes by updating an operand gets that operand's memory."""
     code, index, operands = frame.code, frame.in_memory(operands[0]), operands[1:]
-    code.assign(chosen := code.variable(), f"*({address(index)})", [index])
     homes, free = [], set(range(len(operands)))
     for i, result in enumerate(outputs(branch.graphs[0])):
         sources = free.intersection(_updated_input(graph, outputs(graph)[i]) for graph in branch.graphs)
         home = _taken(frame, operands, min(sources)) if sources else None
         free -= sources
         homes.append(home or _room(frame, destinations.get(i), result))
+    if isinstance(branch, Sized):
+        _sized(code, branch, index, operands, homes)
+        return homes
+    code.assign(chosen := code.variable(), f"*({address(index)})", [index])
     for number, graph in enumerate(branch.graphs):
         with code.scope(f"if ({chosen} == {number})"):
             write_graph(code, graph, operands, homes, [], write_record)
     return homes
+
+
+def _sized(code: Code, record: Sized, sizes: View, operands: list[Value], homes: list[View]) -> None:
+    values = [code.variable() for _ in record.sizes]
+    for position, variable in enumerate(values):
+        code.assign(variable, f"*({address(selected(sizes, 0, position))})", [sizes])
+    with code.scope("") as scope:
+        scope.region = region = Region(scope.settled)
+        code.dims.regions.append(region)
+        for size, variable in zip(record.sizes, values):
+            code.dims.define(region, size.node.expr, str(variable), example(size) + _USUAL_GROWTH)
+        for required in record.requires:
+            code.fail_if(f"!{text(code.dims.of(required.condition))}", AssumptionError, required.message)
+        write_graph(code, record.graphs[0], operands, homes, [], write_record)
+        code.dims.regions.pop()
 
 
 def _updated_input(graph: Graph, node: Any) -> int | None:

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+import collections
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cache
 from pathlib import Path
 
 import sympy
 
 from hopcompat._backends.cpp.code import Code, Scope, Statement
-from hopcompat._backends.cpp.dims import Dim, text
+from hopcompat._backends.cpp.dims import Dim, Region, text, variables
 from hopcompat._backends.cpp.values import Buffer, memory_type
 
 
@@ -21,12 +22,13 @@ def source(code: Code, tensors: Sequence[Buffer]) -> str:
     lines += [f"const long {symbol} = {next(words)};" for symbol in code.dims.given.values()]
     lines += [_pointer(buffer, next(words)) for buffer in tensors]
     lifetimes = {buffer: span for buffer, span in _lifetimes(code.scopes[0]).items() if buffer not in tensors}
-    sizes, slots = _slots(lifetimes, code.bounds)
-    if sizes:
-        lines.append(f"const long bytes[] = {{{', '.join(map(text, sizes))}}};")
-        lines.append(f"char* slots[{len(sizes)}];")
-        lines.append(f"if (!call.allocate({len(sizes)}, bytes, slots)) return 1;")
-    lines += [_pointer(buffer, f"slots[{slot}]") for buffer, slot in slots.items()]
+    by_region: dict[Region | None, dict[Buffer, tuple[int, int]]] = collections.defaultdict(dict)
+    for buffer, span in lifetimes.items():
+        used = variables([sympy.sympify(buffer.count).xreplace(code.bounds)])
+        owners = [code.dims.owners[symbol] for symbol in used if symbol in code.dims.owners]
+        by_region[max(owners, key=lambda owner: owner[0])[1] if owners else None][buffer] = span
+    memory = {region: _memory(spans, code.bounds, number) for number, (region, spans) in enumerate(by_region.items())}
+    lines += [f"Arena arenas[{len(memory) + 1}];", *memory.get(None, ())]
     return "\n".join(
         [
             _kernels(),
@@ -35,7 +37,7 @@ def source(code: Code, tensors: Sequence[Buffer]) -> str:
             "Call call(callback);",
             "const Threads& threads = *(const Threads*)words;",
             *lines,
-            *_lines(code.scopes[0]),
+            *_lines(code.scopes[0], memory),
             "return 0;",
             "}\n",
         ]
@@ -45,16 +47,28 @@ def source(code: Code, tensors: Sequence[Buffer]) -> str:
 @cache
 def _kernels() -> str:
     folder = Path(__file__).parent / "kernels"
-    return "\n".join((folder / f"{name}.h").read_text() for name in ("runtime", "scalars", "products", "solvers"))
+    return "\n".join((folder / f"{name}.h").read_text() for name in ("runtime", "scalars", "products", "rows", "solvers"))
 
 
 def _pointer(buffer: Buffer, value: str) -> str:
     return f"auto* const {buffer.name} = ({memory_type(buffer.dtype)}*){value};"
 
 
-def _lines(scope: Scope) -> Iterator[str]:
+def _memory(lifetimes: dict[Buffer, tuple[int, int]], bounds: dict[sympy.Symbol, Dim], arena: int) -> list[str]:
+    sizes, slots = _slots(lifetimes, bounds)
+    return [
+        f"const long bytes[] = {{{', '.join(map(text, sizes))}}};",
+        f"char* slots[{len(sizes)}];",
+        f"if (!arenas[{arena}].divide({len(sizes)}, bytes, slots)) return 1;",
+        *(_pointer(buffer, f"slots[{slot}]") for buffer, slot in slots.items()),
+    ]
+
+
+def _lines(scope: Scope, memory: Mapping[Region | None, list[str]]) -> Iterator[str]:
+    if scope.region is not None:
+        yield from (*scope.region.lines, *memory.get(scope.region, ()))
     for item in scope.items:
-        yield from [item.text] if isinstance(item, Statement) else [item.header + " {", *_lines(item), "}"]
+        yield from [item.text] if isinstance(item, Statement) else [item.header + " {", *_lines(item, memory), "}"]
 
 
 def _lifetimes(outermost: Scope) -> dict[Buffer, tuple[int, int]]:

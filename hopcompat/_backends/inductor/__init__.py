@@ -8,7 +8,7 @@ give wrong numbers for a loop of no trips (2.13, 2.16).
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import partial
 
 import torch
@@ -16,7 +16,8 @@ from torch import Tensor
 from torch.fx import Graph
 
 from hopcompat import _compat
-from hopcompat._backends.inductor.blocks import compile_block
+from hopcompat._backends.inductor.blocks import Variants, compile_block
+from hopcompat._backends.inductor.work import Block
 from hopcompat._backends.inductor.interpreter import Interpreter
 from hopcompat._backends.inductor.plan import Planner
 from hopcompat._backends.inductor.replay import ALIGNMENT, Failures
@@ -42,7 +43,13 @@ def compile_graph(
     free = {symbol: size for symbol, size in symbols.items() if size.node.expr == symbol}
     is_on_gpu = any(spec(node).device.type == "cuda" for node in inputs(graph))
     defaults = known_options(_OPTIONS | _FEWER_LAUNCHES if is_on_gpu else _OPTIONS)
-    compiler = partial(compile_block, _compat.fake_mode(), free, {**defaults, **options})
+    mode, options = _compat.fake_mode(), {**defaults, **options}
+
+    def compiler(block: Graph, overwrites: dict[int, int], local: Sequence[Hashable]) -> Block:
+        if local:
+            return Block(Variants([*free, *local], len(free), options, block, overwrites), overwrites, False)
+        return compile_block(mode, free, options, block, overwrites)
+
     with autograd_cache_off():
         planner = Planner(compiler, failures if options.get("triton.cudagraphs", True) else None)
         work = planner.graph(tuned(optimized(graph)), owned=())

@@ -12,9 +12,9 @@ from hopcompat._backends.copies import copies_of, copy_all
 from hopcompat._backends.inductor import cuda_graphs, replay
 from hopcompat._backends.inductor.proof import Footprint
 from hopcompat._backends.inductor.replay import Replays, Stage, Tensors
-from hopcompat._backends.inductor.work import Block, Chain, Copy, Scan, Switch, While, Work, parts
+from hopcompat._backends.inductor.work import Block, Chain, Copy, Scan, Scope, Switch, While, Work, parts
 from hopcompat._compat.cuda_graphs import has_while_nodes, while_node
-from hopcompat._ir.sizes import Symbols, resolved
+from hopcompat._ir.sizes import Symbols, require, resolved
 
 # A shorter loop would not win back the copies to a graph's buffers. It is also the length of a while loop's block.
 LEAST_TRIPS = 4
@@ -46,6 +46,10 @@ class Interpreter:
                 return self._while(work, carry, [operands[i] for i in work.constants])[: work.carries]
             case Scan():
                 return self._scan(work, operands)
+            case Scope():
+                sizes = self.sizes | dict(zip(work.record.symbols, operands[0].tolist()))
+                require(work.record, sizes)
+                return replace(self, sizes=sizes).run(work.body, operands[1:])
             case Switch():
                 return self.run(work.branches[int(operands[0])], operands[1:])
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from typing import Any
 
 import torch
@@ -13,26 +13,29 @@ from hopcompat._backends.copies import has_all_kernels
 from hopcompat._backends.inductor import costs, cuda_graphs
 from hopcompat._backends.inductor.replay import Failures, Replays, trips_between_waits
 from hopcompat._backends.inductor.steps import filled, idling, step_of
-from hopcompat._backends.inductor.work import Block, Chain, Copy, Scan, Switch, While, Work, parts
+from hopcompat._backends.inductor.work import Block, Chain, Copy, Scan, Scope, Switch, While, Work, parts
 from hopcompat._compat.cuda_graphs import has_while_nodes
 from hopcompat._ir.passes import extract
-from hopcompat._ir.records import Branch, Loop, Record, Spec, all_nodes, has_draws, inputs, nested, outputs, spec
+from hopcompat._ir.records import Branch, Loop, Record, Sized, Spec, all_nodes, has_draws, inputs, nested, outputs, spec
 from hopcompat._ir.simplify import UPDATES
 
 aten = torch.ops.aten
 
-# (a graph, which result may overwrite which input) -> its code
-Compiler = Callable[[Graph, dict[int, int]], Block]
+# (a graph, which result may overwrite which input, the local sizes around it) -> its code
+Compiler = Callable[[Graph, dict[int, int], Sequence[Hashable]], Block]
 
 _MOST_COPYING = 1e-5  # seconds a trip; more would cost as much as a wait
 
 
 class Planner:
-    def __init__(self, compiler: Compiler, failures: Failures | None) -> None:
+    def __init__(self, compiler: Compiler, failures: Failures | None, local: Sequence[Hashable] = ()) -> None:
         """Without `failures`, which is where they are reported, there are no CUDA graphs."""
-        self._compiler, self._failures = compiler, failures
+        self._compiler, self._failures, self._local = compiler, failures, local
 
     def record(self, record: Record, operands: Sequence[Spec], owned: Collection[int] = ()) -> Work:
+        if isinstance(record, Sized):
+            inside = Planner(self._compiler, None, list(dict.fromkeys([*self._local, *record.symbols])))
+            return Scope(record, inside.graph(record.graphs[0], {i - 1 for i in owned if i}))
         if isinstance(record, Branch):
             return Switch([self.graph(graph, {i - 1 for i in owned if i}) for graph in record.graphs])
         loop = self._loop(record, operands)
@@ -87,7 +90,7 @@ class Planner:
                 made = [call for call in run if any(user not in run for user in call.users)]
                 block = extract(graph, reads, made)
                 overwrites = _overwrites(block, given_up(reads, next(reversed(run))))
-                add(self._compiler(block, overwrites), reads, {call: i for i, call in enumerate(made)}, len(made))
+                add(self._compiler(block, overwrites, self._local), reads, {call: i for i, call in enumerate(made)}, len(made))
                 run = {}
             if node.target is nested:
                 record, operands = node.meta["record"], list(node.args)
@@ -109,7 +112,7 @@ def _only_launches(work: Work, *, with_while_nodes: bool) -> bool:
     """Whether a CUDA graph can hold this much of the work, leaving aside what is inside it."""
     if isinstance(work, While):
         return with_while_nodes
-    return work.is_capturable if isinstance(work, Block) else not isinstance(work, Switch)
+    return work.is_capturable if isinstance(work, Block) else not isinstance(work, (Switch, Scope))
 
 
 def _is_worth_idling(loop: Loop) -> bool:

@@ -13,7 +13,7 @@ from hopcompat._backends.copies import fresh
 from hopcompat._backends.inductor.rewrites import apply_rewritten
 from hopcompat._backends.inductor.speculation import may_speculate, speculated
 from hopcompat._ir.evaluate import evaluate
-from hopcompat._ir.records import Branch, Record, inputs, spec
+from hopcompat._ir.records import Branch, Record, Sized, inputs, spec, with_graphs
 from hopcompat._ir.scans import is_empty, run_empty
 from hopcompat._ir.tracer import call_in_trace, trace_pure
 from hopcompat._ir.unroll import run_unrolled, unrolls
@@ -21,6 +21,8 @@ from hopcompat._ir.unroll import run_unrolled, unrolls
 
 def _call_tuned(record: Record, operands: Sequence[Tensor]) -> list[Tensor]:
     """Trace one or more records that together equal `record`."""
+    if isinstance(record, Sized):
+        return call_in_trace(with_graphs(record, map(tuned, record.graphs)), operands)
     if isinstance(record, Branch) and len(record.graphs) == 1:  # such as a while loop's first test
         return [*map(fresh, evaluate(record.graphs[0], operands[1:], _call_tuned, apply=copies.apply))]
     if isinstance(record, Branch):

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from hopcompat._backends.inductor.replay import Replays
 from hopcompat._backends.inductor.steps import RowSource
-from hopcompat._ir.records import Spec
+from hopcompat._ir.records import Sized, Spec
 
 
 @dataclass(eq=False)
@@ -67,7 +67,15 @@ class Switch:
     branches: list[Chain]
 
 
-Work = Block | Copy | Chain | While | Scan | Switch
+@dataclass(eq=False)
+class Scope:
+    """The work of a `Sized` record. The host reads its sizes."""
+
+    record: Sized
+    body: Chain
+
+
+Work = Block | Copy | Chain | While | Scan | Switch | Scope
 
 
 def parts(work: Work) -> Iterator[Work]:
@@ -80,6 +88,8 @@ def parts(work: Work) -> Iterator[Work]:
             inner = [work.trip]
         case Switch():
             inner = work.branches
+        case Scope():
+            inner = [work.body]
         case _:
             inner = []
     for part in inner:

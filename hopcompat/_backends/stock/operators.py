@@ -15,10 +15,22 @@ from hopcompat import _compat
 from hopcompat._backends import copies
 from hopcompat._backends.copies import fresh
 from hopcompat._compat import export as export_compat
+from hopcompat._compat.symbolic import assume
 from hopcompat._ir import scans
 from hopcompat._ir.evaluate import evaluate
-from hopcompat._ir.records import Branch, Loop, Record, Spec, counter_device, has_draws, outputs, result_specs, spec
-from hopcompat._ir.sizes import Symbols, is_unknown, resolve, resolved
+from hopcompat._ir.records import (
+    Branch,
+    Loop,
+    Record,
+    Sized,
+    Spec,
+    counter_device,
+    has_draws,
+    outputs,
+    result_specs,
+    spec,
+)
+from hopcompat._ir.sizes import Symbols, is_unknown, require, resolve, resolved
 from hopcompat._ir.unroll import run_unrolled, unrolls
 
 # What an operator calls. It takes tensors, and then the dynamic sizes.
@@ -32,11 +44,22 @@ class Operators:
     sizes: Symbols
 
     def run(self, record: Record, operands: Sequence[Tensor]) -> list[Tensor]:
+        if isinstance(record, Sized):
+            return self.sized(record, operands[0], operands[1:])
         if isinstance(record, Branch):
             return self.branch(record.graphs, operands[0], _unaliased(operands[1:]))
         if unrolls(record, operands):
             return run_unrolled(record, operands, self.loop)
         return self.loop(record, operands)
+
+    def sized(self, scope: Sized, values: Tensor, operands: Sequence[Tensor]) -> list[Tensor]:
+        """It needs no operator. A tracer makes a symbol of each `.item()`."""
+        sizes = {symbol: values[position].item() for position, symbol in enumerate(scope.symbols)}
+        for size in sizes.values():
+            assume(size >= 0, "A size is negative.")
+        inner = replace(self, sizes=self.sizes | sizes)
+        require(scope, inner.sizes)
+        return evaluate(scope.graphs[0], operands, inner.run, apply=inner.apply, constant=partial(resolve, inner.sizes))
 
     def loop(self, loop: Loop, operands: Sequence[Tensor]) -> list[Tensor]:
         if scans.is_empty(loop, operands):

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -22,7 +21,7 @@ from hopcompat._ir.editing import call, inline, placeholder, results_of, with_re
 from hopcompat._ir.marks import STOP
 from hopcompat._ir.notes import Inlined, Mark
 from hopcompat._ir.passes import extract
-from hopcompat._ir.records import Branch, Size, Spec, counter_device, is_inexact, nested, spec
+from hopcompat._ir.records import Branch, Size, Spec, counter_device, is_inexact, nested, spec, with_graphs
 from hopcompat._ir.tracer import trace_pure
 from hopcompat._operators.stack.listing import Numbers, is_number, numbers_of
 from hopcompat._trace.variables import Role, Trace, Variable
@@ -156,7 +155,7 @@ def _in_record(node: Node, numbers: Sequence[Numbers], row: Row) -> None:
         _lift(inner, [own[start:end] for own in numbers], partial(row_in, inner.graph))
         start = end
     node.args = (*node.args, *handed_in)
-    node.meta["record"] = Branch(tuple(graphs)) if isinstance(record, Branch) else replace(record, step=graphs[0])
+    node.meta["record"] = with_graphs(record, graphs)
 
 
 def _last_input(graph: Graph, like: Spec) -> Node:

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator, Sequence
+from functools import partial
 
 import torch
 
@@ -16,6 +17,7 @@ from hopcompat._backends.compilers import Compiler, Fastest
 from hopcompat._call import Request
 from hopcompat._context import switches
 from hopcompat._ir.records import Loop, Record, all_nodes
+from hopcompat._ir.sizes import resolved_size
 from hopcompat._ir.specialize import specialized_record
 from hopcompat._program.autograd import Runner
 from hopcompat._program.compiled import Bound, CompiledPart
@@ -86,7 +88,9 @@ class Validation:
             if self._can_run_body:
                 call = request.build()
                 with validating():
-                    compare_trips(call, program, match.arguments, records, Probe(self._seconds))
+                    compare_trips(
+                        call, program, match.arguments, records, Probe(self._seconds), partial(resolved_size, values)
+                    )
             self.may_blame_symbols = False
             runners = [self._runner(*triple, match.sizes) for triple in zip(parts, program.parts, records)]
         yield runners

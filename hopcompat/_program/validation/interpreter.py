@@ -11,7 +11,8 @@ from torch import Tensor
 
 from hopcompat import _compat
 from hopcompat._ir.evaluate import evaluate
-from hopcompat._ir.records import Branch, Record, result_specs
+from hopcompat._ir.records import Branch, Record, Sized, result_specs
+from hopcompat._ir.specialize import specialized_scope
 from hopcompat._program.program import Input
 from hopcompat._program.validation.probe import Probe
 
@@ -25,6 +26,8 @@ def interpreting(probe: Probe) -> Iterator[None]:
 
 
 def run(record: Record, operands: Sequence[Tensor], most_trips: int | None = None) -> list[Tensor]:
+    if isinstance(record, Sized):
+        return evaluate(specialized_scope(record, operands[0]), operands[1:], run)
     if isinstance(record, Branch):
         return evaluate(record.graphs[int(operands[0])], operands[1:], run)
     end = record.carries + record.xs

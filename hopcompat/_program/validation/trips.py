@@ -19,6 +19,7 @@ from hopcompat._call import Call, Function, Tree
 from hopcompat._ir.evaluate import evaluate
 from hopcompat._ir.records import Branch, Record, counter_device
 from hopcompat._program.execute import bind
+from hopcompat._program.padding import Resolve
 from hopcompat._program.program import Arguments, Input, Part, Program
 from hopcompat._program.validation.calls import ListCall, StackCall
 from hopcompat._program.validation.comparison import Mismatch, first_fault, shown, unique
@@ -49,13 +50,16 @@ class _Step(NamedTuple):
     row: int = 0
 
 
-def compare_trips(call: Call, program: Program, arguments: Arguments, records: Sequence[Record], probe: Probe) -> None:
+def compare_trips(
+    call: Call, program: Program, arguments: Arguments, records: Sequence[Record], probe: Probe, resolve: Resolve
+) -> None:
     """`records` are those of the program's parts, at the sizes of this call."""
-    _Trips(call, program, arguments, probe).compare(records)
+    _Trips(call, program, arguments, probe, resolve).compare(records)
 
 
 class _Trips:
-    def __init__(self, call: Call, program: Program, arguments: Arguments, probe: Probe) -> None:
+    def __init__(self, call: Call, program: Program, arguments: Arguments, probe: Probe, resolve: Resolve) -> None:
+        self._resolve = resolve
         self._call, self._program, self._arguments, self._probe = call, program, arguments, probe
         self._subject = f"The program for `{program.label}` differs from Python"
         self._written = [given for given in program.inputs if given.is_written and given.role in _STATE]
@@ -132,7 +136,7 @@ class _Trips:
             for given in (given for given in operands if given.role is Role.SEED):
                 probe.mark_drawn(operands[given])
             with interpreting(probe):
-                results = evaluate(step.graph, [operands[given] for given in step.part.inputs], run)
+                results = self._results(step.part, step.graph, [operands[given] for given in step.part.inputs])
             outputs = [*zip(step.part.outputs, results)]
             new |= {target: result for target, result in outputs if target is not None}
             returned = [result for target, result in outputs if target is None]
@@ -143,6 +147,12 @@ class _Trips:
         result, produced = result if has_produced else (result, [])
         left = [produced[i] for assigned in program.assigned for i in assigned.results or ()]
         return self._named({given: new[given] for given in (*program.carries, *self._written)}, result, left)
+
+    def _results(self, part: Part, graph: Graph, operands: list[Tensor]) -> list[Tensor]:
+        if part.padding is None:
+            return evaluate(graph, operands, run)
+        results = evaluate(graph, part.padding.padded(operands, self._resolve), run)
+        return part.padding.cut(results, self._resolve, has_ended=False)
 
     def _in_python(self, step: _Step) -> dict[str, object]:
         try:

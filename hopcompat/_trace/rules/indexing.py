@@ -13,8 +13,12 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from hopcompat._assertions import ensure
 from hopcompat._compat import version
 from hopcompat._errors import TraceError, fail
+from hopcompat._ir.records import Count
+from hopcompat._state.numbers import as_tensor
+from hopcompat._trace.session import Session, current_session, sizes_may_vary
 
 aten = torch.ops.aten
 
@@ -23,6 +27,14 @@ def _is_counter(index: Any) -> bool:
     if not isinstance(index, Tensor) or index.dim() != 0:
         return False
     return not (index.is_floating_point() or index.is_complex() or index.dtype in (torch.bool, torch.uint8))
+
+
+def _has_open_bound(index: object) -> bool:
+    return type(index) is slice and (_is_counter(index.start) or _is_counter(index.stop))
+
+
+def _varying_session() -> Session | None:
+    return current_session() if sizes_may_vary() else None
 
 
 def _dims_taken(index: Any) -> int:
@@ -118,10 +130,34 @@ class Indexing(TorchFunctionMode):
             return input.select(dim, index)
         return self._get(input, (*[slice(None)] * (dim % input.dim()), index))
 
-    def _narrow(self, input: Tensor, dim: int, start: Any, length: int) -> Tensor:
+    def _narrow(self, input: Tensor, dim: int, start: Any, length: Any) -> Tensor:
+        if _is_counter(length) and (session := _varying_session()) is not None:
+            size = input.shape[dim]
+            start = start + size * (start < 0)
+            ensure((length >= 0) & (start >= 0) & (start + length <= size), "`narrow` reaches outside its tensor.", RuntimeError)
+            return self._slice(session, input, dim % input.dim(), slice(start, start + length))
         if not _is_counter(start) or self._shapes_only:
             return input.narrow(dim, 0 if _is_counter(start) else start, length)
         return self._take(input, dim % input.dim(), start + torch.arange(length, device=start.device))
+
+    def _slice(self, session: Session, tensor: Tensor, dim: int, part: slice) -> Tensor:
+        """For bounds that are tensors. The length is a local size."""
+        size, step = tensor.shape[dim], 1 if part.step is None else part.step
+        if type(step) is not int or step < 1:
+            refuse_slice()
+        device = next(bound.device for bound in (part.start, part.stop) if isinstance(bound, Tensor))
+
+        def clamped(bound: Tensor | Count | None, default: Count) -> Tensor:
+            if bound is None:
+                return as_tensor(default, device)
+            position = bound.to(device, torch.int64) if isinstance(bound, Tensor) else as_tensor(bound, device)
+            return torch.where(position < 0, position + size, position).clamp(min=0).minimum(as_tensor(size, device))
+
+        start, stop = clamped(part.start, 0), clamped(part.stop, size)
+        length = session.size_of(((stop - start).clamp(min=0) + step - 1) // step, most=size)
+        if part.start is None and step == 1:
+            return tensor.narrow(dim, 0, length)
+        return self._take(tensor, dim, start + torch.arange(length, device=device) * step)
 
     def _take(self, tensor: Tensor, dim: int, positions: Tensor) -> Tensor:
         where = [*[None] * dim, positions.to(tensor.device, torch.int64, copy=True)]
@@ -132,12 +168,14 @@ class Indexing(TorchFunctionMode):
     def _gather(self, tensor: Tensor, index: Any) -> tuple[Tensor, Any]:
         """An equal lookup that has 0 in the place of each counter."""
         parts = list(index) if isinstance(index, tuple) else [index]
-        if not any(_is_counter(part) or type(part) is torch.SymInt for part in parts):
+        if not any(_is_counter(part) or type(part) is torch.SymInt or _has_open_bound(part) for part in parts):
             return tensor, index
         for position, part in enumerate(parts):
             if type(part) is torch.SymInt:  # As an index, torch would fix it at its present value.
                 dim = dim_at(tensor, parts, position)
                 tensor, parts[position] = tensor.select(dim, part).unsqueeze(dim), 0
+            elif _has_open_bound(part) and (session := _varying_session()) is not None:
+                tensor, parts[position] = self._slice(session, tensor, dim_at(tensor, parts, position), part), slice(None)
             elif _is_counter(part):
                 if not self._shapes_only:
                     tensor = self._take(tensor, dim_at(tensor, parts, position), part.reshape(1))

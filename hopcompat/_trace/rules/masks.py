@@ -16,6 +16,7 @@ from torch.overrides import TorchFunctionMode
 
 from hopcompat import _compat
 from hopcompat._assertions import ensure
+from hopcompat._ir.simplify import are_equal
 from hopcompat._ir.tracer import map_tensors
 from hopcompat._trace.session import Session
 
@@ -107,7 +108,7 @@ class Masks(TorchFunctionMode):
     def _require_same(self, a: _Selection, b: _Selection) -> None:
         if a.trailing != b.trailing or a.mask.shape != b.mask.shape:
             self._refuse()
-        if a.mask is not b.mask and not _are_equal(self._session.node(a.mask), self._session.node(b.mask)):
+        if a.mask is not b.mask and not are_equal(self._session.node(a.mask), self._session.node(b.mask)):
             message = "The body pairs the entries that two different masks select. Use `torch.where`."
             ensure((a.mask == b.mask).all(), message)
 
@@ -200,19 +201,3 @@ def _is_elementwise(name: str, count: int) -> bool:
 def _is_tagged(packet: Any) -> bool:
     overloads: Callable[[], list[str]] = getattr(packet, "overloads", list)
     return any(torch.Tag.pointwise in getattr(packet, overload).tags for overload in overloads())
-
-
-def _are_equal(a: object, b: object, depth: int = 8) -> bool:
-    """Whether two nodes are the same calls on the same values, as `~done` is each time that it is written."""
-    a, b = _behind_copies(a), _behind_copies(b)
-    if not isinstance(a, torch.fx.Node) or not isinstance(b, torch.fx.Node):
-        return type(a) is type(b) and a == b
-    is_pure = isinstance(a.target, _compat.OpOverload) and torch.Tag.nondeterministic_seeded not in a.target.tags
-    is_alike = is_pure and depth > 0 and (a.target, a.kwargs, len(a.args)) == (b.target, b.kwargs, len(b.args))
-    return a is b or (is_alike and all(_are_equal(x, y, depth - 1) for x, y in zip(a.args, b.args)))
-
-
-def _behind_copies(node: object) -> object:
-    while isinstance(node, torch.fx.Node) and node.target is torch.ops.aten.clone.default:
-        node = node.args[0]
-    return node

@@ -45,6 +45,7 @@ class Positions:
         return torch.stack(coordinates)[self._dims][tuple(rest)]
 
     def refuse(self, *_: object) -> NoReturn:
+        self._session.select_if_possible()
         self._session.refuse(
             TraceError,
             "The shape that `nonzero` returns depends on the data, and shapes in a lowered body are fixed.\n"

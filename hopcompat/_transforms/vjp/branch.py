@@ -41,5 +41,6 @@ class Recomputed:
             found = evaluate(vjp, [*operands[1:], *cotangents], run)
             return [absent(specs[i].zeros()) if found[i] is None else found[i] for i in nonzero]
 
-        results = build.switch(operands[0], [partial(pullback, vjp) for vjp in vjps]) if nonzero else []
+        arms = [partial(pullback, vjp) for vjp in vjps]
+        results = build.switch(operands[0], arms, self._branch) if nonzero else []
         return [None, *map(dict(zip(nonzero, results)).get, range(len(specs)))]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -15,7 +14,7 @@ from hopcompat._ir.cotangents import caused_by, only_if
 from hopcompat._ir.evaluate import evaluate
 from hopcompat._ir.marks import Follows, Refused, Rule
 from hopcompat._ir.passes import select
-from hopcompat._ir.records import Branch, Loop, Record, Spec, inputs, outputs, spec
+from hopcompat._ir.records import Branch, Loop, Record, Spec, inputs, outputs, spec, with_graphs
 from hopcompat._ir.tracer import call_in_trace, mark_in_trace, trace_pure
 from hopcompat._transforms.build import Tensors
 from hopcompat._transforms.dependence import Flags, positions, through
@@ -113,9 +112,8 @@ class Vjp(Walk[Tracked]):
 def _plan(record: Record, flags: Flags, saves_residuals: bool) -> Plan:
     given = flags[1:] if isinstance(record, Branch) else flags
     graphs, vjps = zip(*[_differentiated(graph, given, saves_residuals) for graph in record.graphs])
-    if isinstance(record, Branch):
-        return make_plan(Branch(graphs), vjps, None, saves_residuals)
-    return make_plan(dataclasses.replace(record, step=graphs[0]), vjps, record.checkpoints, saves_residuals)
+    checkpoints = record.checkpoints if isinstance(record, Loop) else None
+    return make_plan(with_graphs(record, graphs), vjps, checkpoints, saves_residuals)
 
 
 def _differentiated(graph: Graph, flags: Flags, saves_residuals: bool) -> tuple[Graph, Graph]:

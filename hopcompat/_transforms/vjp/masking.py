@@ -36,6 +36,7 @@ from hopcompat._ir.records import (
     outputs,
     result_specs,
     spec,
+    with_graphs,
 )
 from hopcompat._ir.sizes import example_bytes
 from hopcompat._ir.tracer import trace_pure
@@ -192,7 +193,7 @@ class _Rewrite:
             conditions = [self._conditions.get(source, frozenset()) for source in factors(node)]
             self._conditions[node] = frozenset().union(*conditions)
         if node.target is nested and notes_in(record := node.meta["record"]):
-            node.meta["record"] = _with_graphs(record, [*map(_without_notes, record.graphs)])
+            node.meta["record"] = with_graphs(record, [*map(_without_notes, record.graphs)])
         # What is not one of torch's kernels may communicate, or never end on NaN.
         is_kernel = node.target is operator.getitem or str(node.target).startswith("aten.")
         checks = is_gate(node, self._options.checks_items) and self.states[node] is MAYBE
@@ -337,7 +338,9 @@ def _masked_branch(branch: Branch, flow: Flow, options: _Options) -> _Wiring:
         graphs.append(arm.finished([*arm.arguments, *arm.given_flags.values()], results))
     operands: list[tuple[int | None, bool]] = [(i, False) for i in range(len(flow.inside) + 1)]
     operands += [(i + 1, True) for i, state in enumerate(flow.inside) if state is MAYBE]
-    return _Wiring(Branch(tuple(graphs)), operands, range(count), {i: count + n for i, n in zip(maybe, numbers)}, {})
+    return _Wiring(
+        with_graphs(branch, graphs), operands, range(count), {i: count + n for i, n in zip(maybe, numbers)}, {}
+    )
 
 
 def _masked_loop(loop: Loop, flow: Flow, starts: Sequence[int], options: _Options) -> _Wiring:
@@ -385,10 +388,6 @@ def _numbered(keys: Sequence[Hashable]) -> tuple[int, ...]:
     """Equal keys get equal numbers, which count up from 0."""
     numbers: dict[Hashable, int] = {}
     return tuple(numbers.setdefault(key, len(numbers)) for key in keys)
-
-
-def _with_graphs(record: Record, graphs: list[Graph]) -> Record:
-    return Branch(tuple(graphs)) if isinstance(record, Branch) else dataclasses.replace(record, step=graphs[0])
 
 
 def _copy(graph: Graph) -> Graph:

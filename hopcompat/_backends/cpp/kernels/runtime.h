@@ -56,10 +56,55 @@ template <class Body> INLINE void parallel(const Threads& threads, long count, l
     threads.start(run_share, &range, threads.count, 0);
 }
 
+// One block for many slots, which malloc then keeps from call to call. It grows when their sizes do.
+class Arena {
+    void* memory = nullptr;  // the latest block, which begins with the address of the one before
+    long size = -1;
+
+    char* allocate(long bytes) {
+        char* block = (char*)malloc(bytes + 64);
+        if (!block) return nullptr;
+        *(void**)block = memory;
+        memory = block;
+        return block;
+    }
+
+    __attribute__((noinline)) void release() {
+        while (void* block = memory) {
+            memory = *(void**)block;
+            free(block);
+        }
+    }
+
+public:
+    ~Arena() { release(); }
+
+    // False if there is no memory. What the slots held before is lost. A sanitizer needs them apart.
+    __attribute__((noinline)) bool divide(long count, const long* bytes, char** slots) {
+#ifdef __SANITIZE_ADDRESS__
+        release();
+        for (long i = 0; i < count; ++i) {
+            if (!allocate(bytes[i])) return false;
+            slots[i] = (char*)memory + 64;
+        }
+#else
+        long total = 0;
+        for (long i = 0; i < count; ++i) total += (greater(bytes[i], 0L) + 63) / 64 * 64;
+        if (total > size) {
+            release();
+            if (!allocate(size = size < 0 ? total : total + total / 2)) return false;
+        }
+        char* next = (char*)memory + 64 - (unsigned long)memory % 64;
+        for (long i = 0; i < count; next += (greater(bytes[i++], 0L) + 63) / 64 * 64) slots[i] = next;
+#endif
+        return true;
+    }
+};
+
 // Lives as long as a call, and holds the GIL only while it is in Python.
 class Call {
     static constexpr long WORK_BETWEEN_LOOKS = 1 << 22, MICROSECONDS_BETWEEN_POLLS = 50000;
-    void *callback, *thread, *memory = nullptr;
+    void *callback, *thread;
     long work_left = WORK_BETWEEN_LOOKS, polled = 0;
 
     __attribute__((noinline)) bool poll() {
@@ -77,39 +122,7 @@ class Call {
 public:
     explicit Call(void* callback) : callback(callback), thread(PyEval_SaveThread()) {}
 
-    __attribute__((noinline)) ~Call() {
-        while (void* block = memory) {
-            memory = *(void**)block;
-            free(block);
-        }
-        PyEval_RestoreThread(thread);
-    }
-
-    // Null if there is no memory. It is freed when the call ends.
-    __attribute__((noinline)) char* allocate(long bytes) {
-        char* block = (char*)malloc(bytes + 64);
-        if (!block) return nullptr;
-        *(void**)block = memory;
-        memory = block;
-        return block + 64 - (unsigned long)block % 64;
-    }
-
-    // One block for all slots, which malloc then keeps from call to call. A sanitizer needs them apart.
-    __attribute__((noinline)) bool allocate(long count, const long* bytes, char** slots) {
-#ifdef __SANITIZE_ADDRESS__
-        for (long i = 0; i < count; ++i) {
-            if (!allocate(bytes[i])) return false;
-            slots[i] = (char*)memory + 64;
-        }
-#else
-        long total = 0;
-        for (long i = 0; i < count; ++i) total += (bytes[i] + 63) / 64 * 64;
-        char* next = allocate(total);
-        if (!next) return false;
-        for (long i = 0; i < count; next += (bytes[i++] + 63) / 64 * 64) slots[i] = next;
-#endif
-        return true;
-    }
+    ~Call() { PyEval_RestoreThread(thread); }
 
     // Whether a signal's handler has raised, after `work` more operations.
     __attribute__((always_inline)) bool interrupted(long work) { return (work_left -= work) < 0 && poll(); }

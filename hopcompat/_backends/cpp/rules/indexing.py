@@ -42,8 +42,10 @@ class _Selection(NamedTuple):
         strides = tuple(0 if dim is None else x.strides[dim] for dim in self.sources)
         offset, shift = x.offset, None
         for dim, index in self.indices.items():
-            if isinstance(index, View) and index.buffer is None and not any(index.strides):
+            if isinstance(index, View) and index.buffer is None:
                 offset += index.offset * x.strides[dim]
+                steps = expanded(index, self.shape).strides
+                strides = tuple(stride + step * x.strides[dim] for stride, step in zip(strides, steps))
                 continue
             term = formula("{0} * {1}", torch.int64, index, position(x.strides[dim]))
             shift = term if shift is None else formula("{0} + {1}", torch.int64, shift, term)
@@ -64,6 +66,11 @@ def _checked(frame: Frame, node: Node, index: Value, size: Dim, *, wraps: bool) 
         code.fail_if(f"{given} < {text(least)} || {given} >= {text(size)}", error, message)
         code.assign(variable, f"{given} < 0 ? {given} + {text(size)} : {given}")
         return position(variable, index.shape, (0,) * len(index.shape))
+    if isinstance(index, View) and index.buffer is None and len(index.shape) == 1 and not wraps:
+        ends = [text(index.offset), text(index.offset + (index.shape[0] - 1) * index.strides[0])]
+        outside = " || ".join(f"{end} < 0 || {end} >= {text(size)}" for end in ends)
+        code.fail_if(f"{text(index.shape[0])} > 0 && ({outside})", error, message)
+        return index
     index = frame.cheap(index)
     wrong = formula("({0} < {1}) | ({0} >= {2})", torch.bool, index, position(least), position(size))
     fail_if_any(frame, wrong, error, message)

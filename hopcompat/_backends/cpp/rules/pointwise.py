@@ -5,6 +5,7 @@ from __future__ import annotations
 import string
 from typing import Any, TypeAlias
 
+import sympy
 import torch
 from torch.fx import Node
 
@@ -133,8 +134,21 @@ def _apply(frame: Frame, node: Node, template: str, *operands: Operand, dtype: t
     return expanded(formula(template, spec(node).dtype, *values), shape)
 
 
+def _moved_range(node: Node, x: Operand, by: Operand | None = None, *alpha: Operand) -> View | None:
+    """A range plus or times a size is a range, and a lookup by one is a view."""
+    is_range = isinstance(x, View) and x.buffer is None and spec(node).dtype == torch.int64 and len(x.shape) == 1
+    if not is_range or not (isinstance(by, sympy.Expr) or (type(by) is int and abs(by) < 2**31)) or alpha not in ((), (1,)):
+        return None
+    assert isinstance(x, View)
+    if _name(node) == "mul":
+        return position(x.offset * by, x.shape, (x.strides[0] * by,))
+    return position(x.offset + by, x.shape, x.strides) if _name(node) == "add" else None
+
+
 @rule(" ".join(_ARITHMETIC))
 def _arithmetic(frame: Frame, node: Node, *operands: Operand) -> Value | None:
+    if (moved := _moved_range(node, *operands)) is not None:
+        return moved
     template = _ARITHMETIC[_name(node)]
     fields = {field for _, field, _, _ in string.Formatter().parse(template) if field}
     if len(fields) != len(operands):

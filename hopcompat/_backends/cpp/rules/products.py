@@ -33,6 +33,8 @@ _VECTOR, _PANEL = 64, 256
 _TILE_ROWS = 6
 # A right factor is read where it lies if few tiles walk it, or if it fits the first cache.
 _FEW_ROWS, _FIRST_CACHE = 12, 2**14
+# So is a matrix of this many bytes, if it meets no more rows than this. Its copy would double a model's memory.
+_LARGE_MATRIX, _STREAMED_ROWS = 2**21, 32
 # From this many multiplications on, bfloat16 is left to torch, which may have instructions for it.
 _LARGE_BFLOAT16 = 2**22
 
@@ -94,6 +96,8 @@ def _bmm(frame: Frame, node: Node, a: Value, b: Value) -> Value | None:
 
 
 def _product(frame: Frame, a: View, b: View, destination: View | None) -> Value:
+    if _is_streamed(frame.code, a, b):
+        return _stream(frame, a, b)
     way = _best_way(frame.code, a, b)
     if way is _Way.SUM:
         terms = formula("{0} * {1}", a.dtype, permuted(a, [0, 1, 2, None]), permuted(b, [0, None, 1, 2]))
@@ -101,6 +105,26 @@ def _product(frame: Frame, a: View, b: View, destination: View | None) -> Value:
     if way is _Way.TRANSPOSED:
         return transposed(_multiply(frame, transposed(b), transposed(a), None))
     return _multiply(frame, a, b, destination)
+
+
+def _is_streamed(code: Code, a: View, b: View) -> bool:
+    """Whether a packed copy of `b` would not pay: it is large, or it is a cache that changes on every trip."""
+    rows, depth, columns = (code.dims.hint(size) for size in (*a.shape[1:], b.shape[2]))
+    if not a.dtype.is_floating_point or 1 not in b.strides[1:] or 0 in (*a.shape, columns) or rows > _STREAMED_ROWS:
+        return False
+    if code.dims.regions:
+        return rows <= _FEW_ROWS or depth * columns * b.dtype.itemsize >= _LARGE_MATRIX
+    return depth * columns * b.dtype.itemsize >= _LARGE_MATRIX and rows <= _TILE_ROWS
+
+
+def _stream(frame: Frame, a: View, b: View) -> View:
+    code, (batch, rows, depth), columns = frame.code, a.shape, b.shape[2]
+    a, c = a if a.strides[2] == 1 else frame.copy(a), frame.new(a.dtype, (batch, rows, columns))
+    fields = [*map(text, (batch, rows, columns, depth)), address(a), *map(text, a.strides), address(b)]
+    fields += [*map(text, b.strides), address(c), *map(text, c.strides[:2]), "false"]
+    kernel = f"stream<{memory_type(a.dtype)}, {0 if b.strides[2] == 1 else min(code.dims.hint(rows), 4)}>"
+    code.add(f"if ({kernel}(call, threads, {{{', '.join(fields)}}})) return {RAISED};", [a, b], [c])
+    return c
 
 
 def _best_way(code: Code, a: View, b: View) -> _Way:

@@ -1,0 +1,78 @@
+"""What the traces of one call have found out about sizes that vary."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from torch import Tensor
+
+from hopcompat import _compat
+from hopcompat._call import Call
+from hopcompat._ir.records import Count
+from hopcompat._ir.sizes import example
+from hopcompat._staging import padding
+from hopcompat._staging.growth import Growth, Settles
+from hopcompat._state.types import Example
+from hopcompat._trace.variables import Trace, Variable
+from hopcompat._trace.varying import Varying
+
+# Where a while loop can be called again, it runs this many trips at a time. So it needs no bound.
+STRETCH = 64
+
+# Gives a kept program a symbol for one size of a tensor, unless it has one. Returns whether it did.
+Open = Callable[[Tensor, int], bool]
+
+
+class Opened(BaseException):
+    """A kept program has more symbols now, so its variables have other sizes."""
+
+
+class VaryingSizes:
+    def __init__(self, varying: Varying, example: Example, open_size: Open | None) -> None:
+        self.growth = Growth()
+        self._varying, self._example, self._open = varying, example, open_size
+        self._can_pause = _compat.runs_for_real()
+
+    def revise(self, call: Call, traces: Sequence[Trace], carries: Sequence[Variable]) -> bool:
+        """Returns whether the call must be traced again."""
+        if not call.repeats or not self._varying.is_allowed:
+            return False
+        if any(padding.resizes(trace) for trace in traces[1:]):
+            self._varying.is_used = True
+            raise Settles
+        try:
+            is_revised = self.growth.revise(traces[0], carries, self._varying.environment)
+        except Settles:
+            self._varying.is_used = True
+            raise
+        if is_revised and self._open is not None:
+            # The next call will start from other sizes.
+            axes = [(call.carry[carry], dim) for group in self.growth.groups for carry, dim in group.axes]
+            if any([self._open(tensor, dim) for tensor, dim in (*axes, *((xs, 0) for xs in call.xs))]):
+                self.growth.keep_bases_whole(call.carry, self._example)
+                raise Opened
+        return is_revised
+
+    def padded(self, call: Call, traces: Sequence[Trace], carries: Sequence[Variable]) -> padding.Padded | None:
+        varying = self._varying
+        if not varying.is_allowed:
+            return None
+        if call.repeats:
+            padding.refuse_varying_rows(traces[0])
+            if not self.growth.groups:
+                return None
+            trips = self._trips(call, carries)
+            return padding.pad_loop(call, traces[0], carries, self.growth, varying.environment(), trips)
+        was_used, varying.is_used = varying.is_used, True
+        if not (outputs := padding.varying_outputs(traces, with_state=call.kind != "probe")):
+            varying.is_used = was_used
+            return None
+        return padding.pad_branch(traces, outputs, varying.environment())
+
+    def _trips(self, call: Call, carries: Sequence[Variable]) -> Count | None:
+        if call.kind == "scan":
+            return self._example(call.xs[0]).shape[0]
+        if not self._can_pause:
+            return call.most_trips
+        sizes = [example(size) for group in self.growth.groups for size in self.growth.starts(group, carries)]
+        return STRETCH if self._open is not None else max(STRETCH, *sizes)  # Without a kept program, each is a trace.

@@ -1,0 +1,60 @@
+"""Whether sizes may vary in the traces of a call, and what a body may ask of one that does."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import sympy
+import torch
+from torch import Tensor
+from torch.fx.experimental.sym_node import SymNode
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
+
+from hopcompat._compat.symbolic import asker
+from hopcompat._errors import is_library
+from hopcompat._ir.requirements import Requirements
+
+NEEDS_A_VALUE = (
+    "The body needs the value of a size that varies, as `len(x)`, `range(n)`, `int(n)` and `x.unbind()` do.\n"
+    "Write `x.shape[0]` for `len(x)`: it can do arithmetic, decide an `if`, and be a size or a slice bound."
+)
+
+
+class Selects(BaseException):
+    """The true length of `x[mask]` shows, so it cannot be traced at its full length."""
+
+
+@dataclass
+class Varying:
+    environment: Callable[[], ShapeEnv]
+    is_allowed: bool
+    selects: bool = False  # whether `x[mask]` has its true length
+    is_used: bool = False
+
+
+@dataclass
+class Questions:
+    """The user's question about a local size makes a branch. Torch's own chooses among ways, and is guessed."""
+
+    requirements: Requirements
+    ask: Callable[[Tensor], bool | None]
+    refuse: Callable[[str], None]
+
+    def __post_init__(self) -> None:
+        self._conditions: dict[sympy.Basic, Tensor] = {}
+
+    def require(self, condition: torch.SymBool) -> None:
+        self.requirements.require(condition)
+
+    def decide(self, question: SymNode, example: sympy.Basic) -> sympy.Basic | None:
+        if question.pytype is not bool:
+            self.refuse(NEEDS_A_VALUE)
+        if (frame := asker()) is not None and not is_library(frame.f_code.co_filename):
+            if question.expr not in self._conditions:
+                self._conditions[question.expr] = torch.scalar_tensor(
+                    torch.SymBool(question), dtype=torch.bool, device="cpu"
+                )  # type: ignore[arg-type]
+            if (answer := self.ask(self._conditions[question.expr])) is not None:
+                return sympy.true if answer else sympy.false
+        return self.requirements.decide(question, example)
