@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch.fx import Graph, Node
 
+from hopcompat import _compat
 from hopcompat._ir.editing import call, inline, placeholder
 from hopcompat._ir.passes import zeros_node
 from hopcompat._ir.records import Count, Size, Spec, inputs, outputs, spec
@@ -17,6 +18,7 @@ aten = torch.ops.aten
 _COPIES = (aten.clone.default, aten.alias.default, aten.detach.default)
 
 
+@_compat.outer_modes_off()
 def with_buffers(graph: Graph, given: Mapping[int, Spec], made: Mapping[int, Spec], reuses: bool = False) -> Graph:
     """`graph` with these buffers for the inputs and the outputs at some positions.
 

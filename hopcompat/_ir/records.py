@@ -139,7 +139,11 @@ def result_specs(record: Record, operands: Sequence[Tensor] | Sequence[Spec]) ->
 
 def with_graphs(record: Record, graphs: Iterable[Graph]) -> Record:
     """A record of the same kind and options."""
-    return replace(record, graphs=tuple(graphs)) if isinstance(record, Branch) else replace(record, step=next(iter(graphs)))
+    return (
+        replace(record, graphs=tuple(graphs))
+        if isinstance(record, Branch)
+        else replace(record, step=next(iter(graphs)))
+    )
 
 
 def row(stack: Tensor, index: Tensor) -> Tensor:

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -14,13 +14,26 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from hopcompat import _compat, _context, _trees
 from hopcompat._compat.transforms import in_vmap
+from hopcompat._ir.slices import Part
 from hopcompat._operators.carry import Carry
 from hopcompat._operators.peeling import Peeling
 from hopcompat._operators.while_loop import While
-from hopcompat._roll import aliases, listed, objects, outcomes, output, sequences, slices, surroundings, zeros
+from hopcompat._roll import (
+    aliases,
+    collecting,
+    listed,
+    objects,
+    outcomes,
+    output,
+    sequences,
+    slices,
+    surroundings,
+    zeros,
+)
 from hopcompat._roll.branches import is_traced
-from hopcompat._roll.items import Items, Segment
-from hopcompat._roll.packing import BARE_TENSOR, Opaque, Packed, Unrollable, unpack, zeros_of
+from hopcompat._roll.collecting import Collecting
+from hopcompat._roll.items import Collects, Items, Recording, Segment, as_segment, joined
+from hopcompat._roll.packing import BARE_TENSOR, Differs, Opaque, Packed, Unrollable, unpack, zeros_of
 from hopcompat._roll.plans import MOST_PEELED, Plan
 from hopcompat._roll.scans import Values, scan
 from hopcompat._roll.sequences import Count, Counted, Range
@@ -29,7 +42,7 @@ from hopcompat._roll.trips import Body, State, Trip
 from hopcompat._roll.variables import UNBOUND, Variables
 from hopcompat._state.numbers import as_tensor
 from hopcompat._trace.numbers import Number
-from hopcompat._trace.session import current_session
+from hopcompat._trace.session import current_session, sizes_may_vary
 
 # A loop that may end early and fills a list runs in scans of this length, then twice that, and so on.
 FIRST_STRETCH = 64
@@ -49,6 +62,7 @@ class Attempt:
     _listens: bool  # whether it is the outermost, and can make host calls
     said: int = 0  # how much output the operator that failed has made
     is_finishing: bool = False  # An operator has run, so that a failure must not lead to another attempt.
+    _lengths: dict[str, Count] = field(default_factory=dict)  # with which the lists that are carries start
 
     def run(self) -> str:
         """Returns the operator's name."""
@@ -58,7 +72,8 @@ class Attempt:
         self._variables = Variables(self._site, self._body, self._device)  # It now has the outer lists too.
         self._variables.release()
         with self._keeping(), outcomes.setting(decides=self._plan.decides and outcomes.current.decides):
-            if (is_open or (self._site.going is not None and not has_rows)) and not self._variables.lists:
+            may_be_while = is_open or (self._site.going is not None and not has_rows)
+            if may_be_while and (self._plan.collects or not self._variables.lists):
                 while self._as_while_loop():
                     self.is_finishing = False
                 return "while_loop"
@@ -117,12 +132,44 @@ class Attempt:
         """Zeros for the variables that have no value yet. A scan without steps gives their types."""
         if all([name in carry or name in trip.shared for name in self._site.carried]):
             return
-        rows = {"item": self._sequence.rows(Range(self.done, 1, 0), self._device)}
-        empty = scan(trip.first_values, self._body, carry, rows)[1]
-        if (session := current_session()) is not None:
-            del session.inner[-1:]  # `explain` would show it as a loop.
+        empty = self._types_of(trip.first_values, carry)
         trip.private += tuple(empty)
         carry.update({name: packed.map(lambda rows: rows.new_zeros(rows.shape[1:])) for name, packed in empty.items()})
+
+    def _earlier_items(self) -> State:
+        """What the lists that are carries start from, where their items tell. One that is not read starts empty."""
+        found = {}
+        for growing in self._variables.lists if self._plan.collects else ():
+            items = self._variables[growing.name]
+            if growing.name in self._plan.read_whole:
+                parts = (items.everything() if isinstance(items, Recording) else items).parts
+                if not parts:
+                    raise Differs(f"`{growing.name}` has no item yet.")
+                rows = joined([as_segment(part, growing.name, self._device) for part in parts], growing.name).rows
+                found[collecting.key(growing)] = rows.map(torch.clone)
+        return found
+
+    def _collecting(self, trip: Trip, carry: State, earlier: State) -> Trip | Collecting:
+        """Completes `carry`, and returns the step for it."""
+        held = {growing.name: earlier[key] for growing in trip.lists if (key := collecting.key(growing)) in earlier}
+        trip.read_whole, trip.earlier = tuple(held), held
+        self._add_first_values(trip, carry)
+        if not self._plan.collects:
+            return trip
+        step, self._lengths = Collecting(trip), {key: rows.tensors[0].shape[0] for key, rows in earlier.items()}
+        if len(earlier) < len(trip.lists):
+            earlier = self._types_of(step.first_items, carry) | earlier
+        carry.update(earlier)
+        trip.earlier = {}
+        return step
+
+    def _types_of(self, step: Callable[[Values, Values], tuple[Values, Values]], carry: State) -> Values:
+        """The outputs of a scan without steps."""
+        rows = {"item": self._sequence.rows(Range(self.done, 1, 0), self._device)}
+        empty = scan(step, self._body, carry, rows)[1]
+        if (session := current_session()) is not None:
+            del session.inner[-1:]  # `explain` would show it as a loop.
+        return empty
 
     def _start_from_zeros(self, trip: Trip, carry: State, rows: Values, blanks: dict[str, object]) -> State:
         """Returns those zeros that are no carries, since the trips write to them."""
@@ -147,21 +194,26 @@ class Attempt:
             aliases.tie(trip.notes, final)
         wanted, is_last = site.read_after | {site.going}, is_last and not self._sequence.wrappers
         self._variables.assign({name: value for name, value in final.items() if name in wanted or not is_last})
+        for growing in trip.lists:
+            if (rows := final.get(key := collecting.key(growing))) is not None:
+                start = self._lengths.get(key, 0)
+                self._variables.extend(growing, [Segment(rows.map(functools.partial(_after, start)))], final)
 
     def _as_while_loop(self) -> bool:
         """Returns whether it has only paused."""
         sequence, device, count = self._sequence, self._device, self._sequence.count
         if sequence.sources:
             raise Unrollable("It zips a tensor with a range that ends on a tensor. Index the tensor in its body.")
+        earlier = self._earlier_items()
         with self._emptied() as (trip, carry):
-            self._add_first_values(trip, carry)
+            step = self._collecting(trip, carry, earlier)
             first, second = (self._variables.pack("item", sequence.at(self.done + i)) for i in (0, 1))
             steps = [b - a for a, b in zip(first.tensors, second.tensors)]
             left = None if count is None else as_tensor(count - self.done, device)
-            counting = _Counting(trip, steps)
+            counting = _Counting(step, trip, steps)
             state = Carry((carry, first, left), device, "body_fn", lambda: ["carry", "item", "left"], None, True)
             loop = While("while_loop", counting.goes_on, counting, counting, state, device, Peeling.none())
-            loop.references = functools.partial(trip.references, carry)
+            loop.references = functools.partial(step.references, carry)
             loop.most_trips = count - self.done if type(count) in (int, torch.SymInt) else None
             outcome = loop.stretch()
         if not isinstance(outcome, While):
@@ -180,7 +232,8 @@ class Attempt:
             if (count is None or type(count) is Number) and outcomes.is_only_listing():
                 count = self.done + FIRST_STRETCH
             elif count is None or type(count) is Number:
-                raise Unrollable(
+                is_fixed = (current_session() is not None and not sizes_may_vary()) or not _compat.is_tracing()
+                raise (Unrollable if is_fixed else Collects)(
                     "It fills a list, and nothing bounds that list's length, as one graph needs. Write it as "
                     "`for _ in range(limit)` with a `break`."
                 )
@@ -213,15 +266,19 @@ class Attempt:
         starts = {
             name: self._variables[name] for name in site.carried if self._plan.zeros is not None and not self.done
         }
+        earlier = self._earlier_items()
         with self._emptied() as (trip, carry):
+            trip.may_collect = (
+                bool(trip.lists) and site.going is not None and not (self._sequence.sources or site.subscripts)
+            )
             trip.bases = {number: (part.base, part.subscript) for number, part in found.items()}
             trip.may_be_skipped, written = site.going is not None or wanted is not None, {}
             if blanks := {name: value for name, value in starts.items() if zeros.is_blank(value)}:
                 written = self._start_from_zeros(trip, carry, rows, blanks)
-            self._add_first_values(trip, carry)
+            step = self._collecting(trip, carry, earlier)
             read = [part for part in (self._sequence, *(part.rows for part in found.values())) if part.are_items]
             with _context.setting(copied=listed.copied([source for part in read for source in part.sources])):
-                final, outputs = scan(trip, self._body, carry, rows, trip.references, bool(read))
+                final, outputs = scan(step, self._body, carry, rows, step.references, bool(read))
         self._finish(trip, {**final, **written}, is_last)
         targets = {part.subscript.collector: part for part in found.values()}
         for name, holder in trip.repeated:
@@ -240,6 +297,12 @@ def _padding(length: Count) -> int:
     if not isinstance(length, torch.SymInt) or not _compat.is_exporting():
         return 0
     return next((extra for extra in range(MOST_PEELED + 2) if statically_known_true(length + extra >= 2)), 2)
+
+
+def _after(start: Count, rows: Tensor) -> Tensor:
+    if type(start) is int and start == 0:
+        return rows
+    return Part(0, start, rows.shape[0] - start).of(rows) if _compat.is_tracing() else rows[start:]
 
 
 def _flattened(name: str, outputs: Values, padding: int, final: State) -> Segment:
@@ -261,8 +324,8 @@ def _flattened(name: str, outputs: Values, padding: int, final: State) -> Segmen
 class _Counting:
     """The body and the test of a `while_loop` over ranges."""
 
-    def __init__(self, trip: Trip, steps: list[Tensor]) -> None:
-        self.trip, self.steps = trip, steps
+    def __init__(self, step: Trip | Collecting, trip: Trip, steps: list[Tensor]) -> None:
+        self.step, self.trip, self.steps = step, trip, steps
 
     @property
     def __code__(self) -> Any:
@@ -270,7 +333,7 @@ class _Counting:
         return self.trip.body.__code__
 
     def __call__(self, carry: State, item: Packed, left: Tensor | None) -> tuple[State, Packed, Tensor | None]:
-        carry = self.trip(carry, {"item": item})[0]
+        carry = self.step(carry, {"item": item})[0]
         following = Packed([number + step for number, step in zip(item.tensors, self.steps)], item.form)
         return carry, following, None if left is None else left - 1
 

@@ -21,7 +21,7 @@ from hopcompat._errors import CarryError, HopCompatError
 from hopcompat._operators.branches import cond, switch
 from hopcompat._operators.routing import differs_by_lane
 from hopcompat._roll import aliases, objects, outcomes
-from hopcompat._roll.items import Segment, as_segment, mask_of
+from hopcompat._roll.items import Segment, as_output, mask_of
 from hopcompat._roll.packing import BARE_TENSOR, Differs, Opaque, Packed, Unrollable, widened, zeros_of
 from hopcompat._roll.sites import Notes, Site, sites
 from hopcompat._roll.variables import UNBOUND, Variables, shown
@@ -213,7 +213,7 @@ def _traced_side(
     if not outcomes.current.in_trip:
         outcomes.current.reached = aliases.active_session().scope.names
     with variables.restoring(), outcomes.setting(in_block=True, ties=[], copies=objects.Copies()):
-        variables.record(lists, before)
+        variables.record(lists, before, {})
         if side is not None:
             side()
         after = variables.state(site.carried)
@@ -224,7 +224,7 @@ def _traced_side(
         for growing in lists:
             for position, part in enumerate(variables[growing.name].parts):
                 objects.note_items(growing.name, [] if type(part) is Segment else [part])
-                segment = as_segment(part, growing.name, device)
+                segment = as_output(part, growing.name, device)
                 results[growing.name, position, "rows"] = segment.padded
                 results[growing.name, position, "mask"] = Packed([mask_of(segment)], BARE_TENSOR)
                 notes.partial.update([] if segment.mask is None else [(growing.name, position, "mask")])

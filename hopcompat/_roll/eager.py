@@ -10,7 +10,7 @@ from torch import Tensor
 
 from hopcompat._roll import outcomes
 from hopcompat._roll.items import as_segment
-from hopcompat._roll.packing import Packed, unpack, widened
+from hopcompat._roll.packing import Packed, pack, unpack, widened
 from hopcompat._roll.sites import Growing, Site, Subscript
 from hopcompat._roll.variables import Variables, shown
 
@@ -24,11 +24,12 @@ def eager_trip(
     carry: Mapping[str, Packed],
     item: Packed,
     begin: Callable[[], None],
+    earlier: Mapping[str, Packed],
 ) -> tuple[dict[str, Packed], dict[Any, Packed]]:
     """The next carry, and the items that the trip adds to lists. Numbers are Python's, and subscripts are lookups."""
     variables = Variables(site, body, device)
     with variables.restoring(), outcomes.setting(outcomes=None):
-        variables.record(lists, {})
+        variables.record(lists, {}, earlier)
         variables.assign(carry)
         for growing in lists:
             variables.extend(growing, [], carry)
@@ -41,12 +42,18 @@ def eager_trip(
         return new, {(name, i): as_segment(part, name, device).padded for i, (name, part) in enumerate(added)}
 
 
+def _tensors_of(item: Packed) -> Sequence[Tensor]:
+    """Without the padding of those that are ragged."""
+    return pack(unpack(item, "an item"), "an item", item.tensors[0].device).tensors
+
+
 def named_items(outputs: Mapping[tuple[str, object], Packed]) -> dict[str, Tensor]:
     """The tensors of each item that an eager or a traced trip adds to a list. A traced one pads them, with a mask."""
     items: dict[str, list[Sequence[Tensor]]] = {}
     for (name, part), packed in outputs.items():
         if part not in ("mask", "holder"):
-            rows, mask = [*zip(*packed.tensors)], outputs.get((name, "mask"))
+            mask = outputs.get((name, "mask"))
+            rows = [_tensors_of(Packed(row, packed.form)) for row in zip(*packed.tensors)]
             flags = [True] * len(rows) if mask is None else mask.tensors[0].tolist()
             items.setdefault(name, []).extend(row for row, flag in zip(rows, flags) if flag)
     return {

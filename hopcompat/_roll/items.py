@@ -16,11 +16,13 @@ from hopcompat._assertions import ensure
 from hopcompat._errors import TraceError
 from hopcompat._ir import layouts
 from hopcompat._program import lists
-from hopcompat._roll import outcomes
+from hopcompat._roll import outcomes, ragged
 from hopcompat._roll.packing import BARE_TENSOR, Differs, Opaque, Packed, Unrollable, pack, unpack
 from hopcompat._roll.sites import Growing
+from hopcompat._state.local_sizes import same_shape
 from hopcompat._trace.numbers import Number
-from hopcompat._trace.session import current_session
+from hopcompat._trace.rules.selections import true_positions
+from hopcompat._trace.session import current_session, sizes_may_vary
 
 _MOST_LOOKBACK = 4
 
@@ -39,6 +41,9 @@ class Segment:
     @property
     def rows(self) -> Packed:
         if self.mask is not None and (session := current_session()) is not None:
+            if sizes_may_vary():  # The segment may outlive this trace.
+                positions = true_positions(session, self.mask)
+                return self.padded.map(lambda rows: lists.selected(rows, positions))
             session.refuse(
                 TraceError,
                 "A list whose length depends on a tensor is joined inside a rolled loop or a branch, such as the code "
@@ -122,6 +127,17 @@ def as_segment(part: object, name: str, device: torch.device) -> Segment:
     if not segment.padded.tensors:
         raise Opaque(f"An item of `{name}` holds no tensor or number. Add such items outside the loop.")
     return segment
+
+
+def as_output(part: object, name: str, device: torch.device) -> Segment:
+    """The same, with shapes that are the same on every trip."""
+    segment = as_segment(part if type(part) is Segment else ragged.with_fixed_shapes(part), name, device)
+    if (most := ragged.largest(length := segment.padded.tensors[0].shape[0])) is None:
+        return segment
+    is_item = (
+        torch.arange(most, device=device) < length if segment.mask is None else ragged.padded(segment.mask, 0, most)
+    )
+    return Segment(segment.padded.map(lambda rows: ragged.padded(rows, 0, most)), is_item)
 
 
 def joined(segments: Sequence[Segment], name: str) -> Segment:
@@ -282,11 +298,21 @@ class Reads(BaseException):
         self.growing = growing
 
 
+class Collects(Unrollable):
+    """The loop's lists must be carries. `name` is one that a trip reads whole."""
+
+    def __init__(self, message: str, name: str | None = None) -> None:
+        super().__init__(message)
+        self.name = name
+
+
 class Recording(Items):
     """What one traced trip, or one side of an `if`, adds to a list. Of the earlier items it knows only the newest."""
 
-    def __init__(self, growing: Growing, newest: list[Any], count: Any) -> None:
+    def __init__(self, growing: Growing, newest: list[Any], count: Any, earlier: Items | None) -> None:
+        """`earlier` has the items from before, if they are at hand."""
         super().__init__([])
+        self._earlier = earlier
         self._growing, self.is_outer = growing, growing.name in outcomes.current.outer
         self._newest, self._count = newest, count
 
@@ -327,8 +353,18 @@ class Recording(Items):
     def reverse(self) -> None:
         self.plain()
 
-    def whole(self) -> NoReturn:
-        self.plain()
+    def whole(self) -> Segment | None:
+        return self.everything().whole()
+
+    def everything(self) -> Items:
+        """A list of all items so far, to be read."""
+        name = self._growing.name
+        if self._growing.at_front or self.is_outer or not (sizes_may_vary() or self._earlier is not None):
+            self.plain()
+        if self._earlier is None:
+            raise Collects(f"It reads the whole list `{name}` while that grows.", name)
+        earlier = self._earlier.everything() if isinstance(self._earlier, Recording) else self._earlier
+        return Items([*earlier.parts, *self.parts])
 
     def __bool__(self) -> bool:
         return bool(self._newest) if self._growing.lookback else self._reads(self._growing._replace(lookback=1))
@@ -364,6 +400,8 @@ def stacked(items: Items, dim: int = 0) -> Tensor | None:
 
 
 def concatenated(items: Items, dim: int = 0) -> Tensor | None:
+    if any(type(part) is Segment and ragged.dim_of(part.padded.form.structure) is not None for part in items.parts):
+        return _ragged_concatenated(items, dim)
     pieces = _pieces(items)
     if not pieces or any(not 1 - piece.dim() <= dim < piece.dim() - 1 for piece in pieces):
         return None
@@ -372,6 +410,24 @@ def concatenated(items: Items, dim: int = 0) -> Tensor | None:
         return stacked(items, dim).flatten(dim, dim + 1)  # type: ignore[union-attr]
     pieces = [part.rows.tensors[0] if type(part) is Segment else part[None] for part in items.parts]
     return torch.cat([piece.movedim(0, dim).flatten(dim, dim + 1) for piece in pieces], dim)
+
+
+def _ragged_concatenated(items: Items, dim: int) -> Tensor | None:
+    pieces = []
+    for part in items.parts:
+        if type(part) is not Segment:
+            pieces.append(part)
+        elif (rows := part.rows).form == BARE_TENSOR:
+            pieces.append(concatenated(Items([part]), dim))
+        elif ragged.dim_of(rows.form.structure) in (dim, dim + rows.tensors[0].dim() - 1):
+            (padded, sizes), own = rows.tensors, dim % (rows.tensors[0].dim() - 1)
+            is_real = torch.arange(padded.shape[own + 1], device=padded.device) < sizes.to(padded.device)[:, None]
+            session, is_real = current_session(), is_real.flatten()
+            positions = is_real.nonzero()[:, 0] if session is None else true_positions(session, is_real)
+            pieces.append(padded.movedim(0, own).flatten(own, own + 1).index_select(own, positions))
+        else:
+            return None
+    return torch.cat(pieces, dim) if all(isinstance(piece, Tensor) for piece in pieces) else None  # type: ignore[arg-type]
 
 
 def summed(items: Items, start: Any = 0) -> Any:
@@ -391,7 +447,7 @@ def _pieces(items: Items, rows_of: Callable[[Segment], Packed] = lambda segment:
 
 
 def _are_alike(pieces: Sequence[Tensor]) -> bool:
-    return all(piece.shape[1:] == pieces[0].shape[1:] for piece in pieces)
+    return all(same_shape(piece.shape[1:], pieces[0].shape[1:]) for piece in pieces)
 
 
 def _without_idle(rows: Tensor, dim: int, items: Items) -> Tensor:

@@ -16,8 +16,9 @@ from hopcompat import _compat
 from hopcompat._operators.routing import differs_by_lane
 from hopcompat._roll.items import Items, plain
 from hopcompat._roll.layers import layers_of
-from hopcompat._roll.listed import listed
+from hopcompat._roll.listed import Pieces, listed
 from hopcompat._roll.sequences import Count, Counted, Range, Rows, Zip, at_least_zero, rows_of, smaller
+from hopcompat._roll.sites import LONG
 from hopcompat._roll.wrappers import wrapped
 from hopcompat._trace.numbers import Number
 
@@ -73,7 +74,7 @@ def _unbind(input: Tensor, dim: int = 0) -> Counted | tuple[Tensor, ...]:
 def _split(tensor: Tensor, *arguments: Any, **options: Any) -> Counted | tuple[Tensor, ...]:
     """The function and the method have different names for the size."""
     size, dim = (*arguments, *(options[key] for key in sorted(options, reverse=True)), 0)[:2]
-    return _pieces(tensor, size, dim) or tensor.split(size, dim)
+    return _pieces(tensor, size, dim) or _uneven_pieces(tensor, size, dim) or tensor.split(size, dim)
 
 
 def _chunk(input: Tensor, chunks: Count, dim: int = 0) -> Counted | tuple[Tensor, ...]:
@@ -95,6 +96,13 @@ def _pieces(tensor: Tensor, size: Any, dim: int) -> Rows | None:
     if statically_known_true(length == 0):  # It has one piece.
         return None
     return rows_of(tensor.unsqueeze(dim + 1) if size == 1 else tensor.unflatten(dim, (length // size, size)), dim)
+
+
+def _uneven_pieces(tensor: Tensor, sizes: Any, dim: int) -> Pieces | None:
+    is_long = type(sizes) in (list, tuple) and len(sizes) >= LONG and all(type(size) is int for size in sizes)
+    if not is_long or tensor.layout != torch.strided or tensor.device.type == "xla":
+        return None
+    return Pieces(tensor, dim % tensor.dim(), tensor.split(sizes, dim), Range(0, 1, len(sizes)))
 
 
 def sliced(value: Any, start: Any, stop: Any) -> Any:

@@ -15,11 +15,13 @@ from torch import Tensor
 
 from hopcompat import _compat, _trees
 from hopcompat._program import lists
-from hopcompat._roll.packing import BARE_NUMBER, Packed, Unrollable, pack
+from hopcompat._roll.packing import BARE_NUMBER, BARE_TENSOR, Packed, Unrollable, pack
+from hopcompat._roll.ragged import Ragged
 from hopcompat._roll.sequences import Count, Counted, Range
 from hopcompat._roll.sites import LONG
 from hopcompat._state.numbers import DTYPES, LARGEST, Kind, home, kind_of
 
+_CPU = torch.device("cpu")
 _KINDS: dict[type, Kind] = {np.float32: float, np.int32: int}
 
 
@@ -61,6 +63,48 @@ class Listed(Counted):
 
     def rest(self, position: int) -> Iterator[Any]:
         return itertools.islice(self.items, position, None) if self.is_whole else super().rest(position)
+
+
+@dataclass(eq=False)
+class Pieces(Counted):
+    """What `tensor.split(sizes, dim)` gives, as for a `PackedSequence`."""
+
+    tensor: Tensor
+    dim: int
+    pieces: Sequence[Tensor]
+    positions: Range
+
+    @property
+    def count(self) -> Count:  # type: ignore[override]
+        return self.positions.count
+
+    @property
+    def sources(self) -> list[object]:
+        return [self.tensor]
+
+    def tensors(self) -> list[Tensor]:
+        return [self.tensor]
+
+    def at(self, position: Count) -> Tensor:
+        return self.pieces[self.positions.at(position)]
+
+    def rows(self, positions: Range | Tensor, device: torch.device) -> Packed:
+        dim, wanted = self.dim, self.positions.of(positions)
+        wanted = wanted if isinstance(wanted, Tensor) else wanted.rows(Range(0, 1, wanted.count), _CPU).tensors[0]
+        counts = [piece.shape[dim] for piece in self.pieces]
+        if min(counts) == max(counts):
+            return Packed([torch.stack([*self.pieces]).index_select(0, wanted.to(self.tensor.device))], BARE_TENSOR)
+        sizes = torch.tensor(counts, device=_CPU)
+        starts, sizes = (sizes.cumsum(0) - sizes)[wanted.cpu()], sizes[wanted.cpu()]
+        index = (starts[:, None] + torch.arange(max(counts), device=_CPU)).clamp(max=sum(counts) - 1)
+        rows = self.tensor.index_select(dim, index.flatten().to(self.tensor.device)).unflatten(dim, index.shape)
+        return pack(Ragged(rows.movedim(dim, 0), sizes, dim), "a piece", device)
+
+    def first(self, count: Count) -> Pieces:
+        return dataclasses.replace(self, positions=self.positions.first(count))
+
+    def reversed(self) -> Pieces:
+        return dataclasses.replace(self, positions=self.positions.reversed())
 
 
 def listed(value: object) -> Listed | None:

@@ -12,7 +12,7 @@ from hopcompat import _compat, _context
 from hopcompat._errors import AssumptionError, HopCompatError
 from hopcompat._program.validation import Mismatch
 from hopcompat._roll import outcomes
-from hopcompat._roll.items import Reads
+from hopcompat._roll.items import Collects, Reads
 from hopcompat._roll.objects import Shared
 from hopcompat._roll.output import Wanted
 from hopcompat._roll.packing import Differs, Unrollable
@@ -44,6 +44,8 @@ class Plan(NamedTuple):
     zeros: dict[object, dict[str, Type]] | None = None
     surroundings: Surroundings = Surroundings()
     repeated: tuple[tuple[str, str], ...] = ()  # each list that gets a shared variable's very tensor on every trip
+    collects: bool = False  # whether its lists are carries
+    read_whole: tuple[str, ...] = ()  # those of which a trip reads all items
     bounds_index: bool = False  # whether a trace is told the index's last value, which ties it to one length
     decides: bool = True  # whether a condition on constant tensors may be decided while tracing
     cause: str | None = None  # why it stays Python
@@ -131,6 +133,8 @@ def amended(plan: Plan, error: BaseException, find: Finder, done: int, may_start
         return plan._replace(decides=False)
     if isinstance(error, outcomes.NotRolled) and not plan.bounds_index:
         return plan._replace(bounds_index=True)
+    if isinstance(error, Collects) and (not plan.collects or error.name not in (None, *plan.read_whole)):
+        return plan._replace(collects=True, read_whole=(*plan.read_whole, *filter(None, [error.name])), zeros=None)
     if isinstance(error, Repeats):
         return plan._replace(repeated=(*plan.repeated, error.pair))
     if isinstance(error, Shared) and error.position:

@@ -62,7 +62,7 @@ def consume(is_last_use: bool, function: Any, values: Any, /, *arguments: Any, *
     if function is len:
         return values.length()
     if isinstance(values, Recording):
-        values.plain()
+        values = values.everything()
     values.is_spent = is_last_use
     return substitutes.join(function, values, *arguments, **options)
 

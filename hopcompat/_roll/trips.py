@@ -16,7 +16,7 @@ from hopcompat._call import References, Use
 from hopcompat._roll import aliases, objects, outcomes, surroundings, wrappers, zeros
 from hopcompat._roll.branches import choose
 from hopcompat._roll.eager import eager_trip
-from hopcompat._roll.items import Segment, as_segment, joined
+from hopcompat._roll.items import Collects, Segment, as_output, joined
 from hopcompat._roll.packing import BARE_TENSOR, Differs, Packed, Unrollable, unpack, zeros_of
 from hopcompat._roll.scans import Values
 from hopcompat._roll.sites import FLAG, Growing, Notes, Site, Subscript
@@ -68,13 +68,16 @@ class Trip:
     count: Tensor | None = None  # of the host calls, if this is the outermost loop and makes any
     advances: bool = False  # whether each trip takes an item from wrappers
     repeated: tuple[tuple[str, str], ...] = ()  # each list that gets a shared variable's very tensor on every trip
+    read_whole: tuple[str, ...] = ()  # the lists whose carries have all their items, and not only the loop's
+    earlier: Mapping[str, Packed] = field(default_factory=dict)  # the rows of the lists that are carries
+    may_collect: bool = False  # whether its lists could be carries, and are not
 
     def __call__(self, carry: State, rows: Values) -> tuple[State, Values]:
         """For each list, the outputs are its new `rows`, their `mask`, and a `holder`: a variable with the last."""
         if _compat.runs_for_real():  # for validation
             begin = wrappers.begin_trip if self.advances else lambda: None
             loop = self.site, self.body, self.device, self.lists, self.bases
-            new, real = eager_trip(*loop, carry, rows["item"], begin)
+            new, real = eager_trip(*loop, carry, rows["item"], begin, self._readable)
             return new, {key: value for key, value in real.items() if key[0] not in dict(self.repeated)}
         names = aliases.active_session().scope.names
         outcomes.current.reached = names
@@ -93,7 +96,7 @@ class Trip:
             self._check_identities(before, after)
             added = {growing.name: parts for growing in self.lists if (parts := variables[growing.name].parts)}
             added = {name: parts for name, parts in added.items() if not self._repeats(name, parts, before)}
-            segments = {name: [as_segment(part, name, self.device) for part in parts] for name, parts in added.items()}
+            segments = {name: [as_output(part, name, self.device) for part in parts] for name, parts in added.items()}
             items: Values = {(name, i): segment.padded for name in segments for i, segment in enumerate(segments[name])}
             for name, parts in added.items():
                 objects.note_items(name, [part for part in parts if type(part) is not Segment])
@@ -111,6 +114,10 @@ class Trip:
             surroundings.check_trip(names)
         outputs = [_outputs(name, joined(segments[name], name), added[name][-1], after) for name in segments]
         return new, {key: packed for values in outputs for key, packed in values.items()}
+
+    @property
+    def _readable(self) -> dict[str, Packed]:
+        return {name: self.earlier[name] for name in self.read_whole}
 
     def _repeats(self, name: str, parts: list[object], variables: Mapping[str, object]) -> bool:
         """Whether a list gets a tensor that the trips write in place, so that all its new items are that tensor."""
@@ -137,8 +144,7 @@ class Trip:
             }
             for name in (growing.name for growing in self.lists):
                 results |= {
-                    (name, i): as_segment(part, name, self.device).padded
-                    for i, part in enumerate(variables[name].parts)
+                    (name, i): as_output(part, name, self.device).padded for i, part in enumerate(variables[name].parts)
                 }
         return results
 
@@ -177,7 +183,7 @@ class Trip:
 
     def _start(self, variables: Variables, carry: State) -> dict[str, Any]:
         _refuse_iterators(variables, may_write=True)
-        variables.record(self.lists, {})
+        variables.record(self.lists, {}, self._readable)
         variables.assign(carry)
         for growing in self.lists:
             variables.extend(growing, [], carry)
@@ -210,6 +216,8 @@ class Trip:
                 f"`{shown(name)}` keeps changing its type.\n  before a trip: {old.type}\n  after it:      {new.type}\n"
                 "Start it at its final type and size, and write into it: `out[t] = value`."
             )
+        if self.may_collect and old.type.join(new.type) is None:
+            raise Collects(f"`{shown(name)}` would be copied on every trip, since a trip may be skipped.")
         return new
 
     def _check_identities(self, before: Mapping[str, Any], after: Mapping[str, Any]) -> None:

@@ -109,6 +109,9 @@ class Variables:
             for name, value in before.items():
                 self[name] = value
 
-    def record(self, lists: Iterable[Growing], state: Mapping[str, Any]) -> None:
+    def record(self, lists: Iterable[Growing], state: Mapping[str, Any], earlier: Mapping[str, Packed]) -> None:
+        """`earlier` has the rows of the lists that are carries."""
         for growing in lists:
-            self[growing.name] = Recording(growing, *state.get(growing.name, ([], None)))
+            held = Items([Segment(earlier[growing.name])]) if growing.name in earlier else self[growing.name]
+            newest, count = state.get(growing.name, ([], None))
+            self[growing.name] = Recording(growing, newest, count, held if isinstance(held, Items) else None)

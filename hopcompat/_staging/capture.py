@@ -105,11 +105,13 @@ class Capture:
             finally:
                 scope.draft = scope.draft if self._is_in_draft else None
             traces = [run.trace for run in runs]
-            has_grown = self._sizes is not None and self._sizes.revise(self.call, traces, self._carries)
+            with _compat.outer_modes_off():  # Export would record the arithmetic on sizes.
+                has_grown = self._sizes is not None and self._sizes.revise(self.call, traces, self._carries)
             if self._revise(runs) or has_grown or (draft and draft.has_gaps):
                 return None
             self._check(runs, sessions)
-            padded = None if self._sizes is None else self._sizes.padded(self.call, traces, self._carries)
+            with _compat.outer_modes_off():
+                padded = None if self._sizes is None else self._sizes.padded(self.call, traces, self._carries)
             return replace(self._differentiated(runs), padded=padded)
 
     def _run(self, functions: Sequence[Function], sessions: contextlib.ExitStack) -> list[_FunctionTrace]:

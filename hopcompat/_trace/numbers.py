@@ -317,7 +317,9 @@ def _arange(session: Session, *bounds: Any, dtype: torch.dtype | None = None, **
     for bound in bounds:
         if kind_of(bound) is not int:
             next(number for number in bounds if type(number) is Number).refuse("`torch.arange` with fractions")
-    length = max(stop.offset - start.offset, 0) if _has_one_length(slice(start, stop)) else _as_sizes(session, stop - start)
+    length = (
+        max(stop.offset - start.offset, 0) if _has_one_length(slice(start, stop)) else _as_sizes(session, stop - start)
+    )
     return (torch.arange(length, **options) + start).to(dtype or torch.int64)  # type: ignore[call-overload]
 
 
@@ -374,7 +376,12 @@ def _indexed(tensor: Tensor, index: Any) -> tuple[Tensor, Any]:
             parts[position] = part.tensor
         elif type(part) is list and Number in map(type, part):
             parts[position] = _from_data(part, device=tensor.device)
-        elif type(part) is slice and Number in map(type, _leaves(part)) and not _has_one_length(part) and sizes_may_vary():
+        elif (
+            type(part) is slice
+            and Number in map(type, _leaves(part))
+            and not _has_one_length(part)
+            and sizes_may_vary()
+        ):
             parts[position] = slice(*[(+bound).tensor if type(bound) is Number else bound for bound in _leaves(part)])
         elif type(part) is slice and Number in map(type, _leaves(part)):
             tensor, parts[position] = _narrowed(tensor, dim_at(tensor, parts, position), part), slice(None)

@@ -18,9 +18,9 @@ from hopcompat._compat.layouts import set_view_bits
 from hopcompat._context import switches
 from hopcompat._errors import HopCompatError, Peel, StateError, TraceError, located
 from hopcompat._ir import host_calls
-from hopcompat._ir.simplify import are_equal
 from hopcompat._ir.records import Count, Record, Spec
 from hopcompat._ir.scopes import Definition
+from hopcompat._ir.simplify import are_equal
 from hopcompat._ir.tracer import Tracer, current
 from hopcompat._state import local_sizes
 from hopcompat._state.footprint import unwatched

@@ -133,7 +133,9 @@ def _attention(
     is_short = all(isinstance(size, int) for size in (heads, groups, length, width)) and length <= _FEW_QUERIES
     if not is_short or dropout_p or is_causal or query.dtype not in (torch.float32, torch.float64):
         raise _Unsuitable
-    grouped = (query * (width**-0.5 if scale is None else scale)).reshape(batch * groups, heads // groups * length, width)
+    grouped = (query * (width**-0.5 if scale is None else scale)).reshape(
+        batch * groups, heads // groups * length, width
+    )
     scores = torch.bmm(grouped, key.flatten(0, 1).transpose(1, 2)).view(batch, heads, length, key.shape[2])
     scores = scores if attn_mask is None else scores + attn_mask
     peak = scores.amax(-1, keepdim=True)

@@ -15,11 +15,11 @@ from hopcompat._backends.cpp.dims import Dim, Region, text
 from hopcompat._backends.cpp.frame import Frame
 from hopcompat._backends.cpp.graphs import write_graph
 from hopcompat._backends.cpp.values import V, Value, View, selected, sliced
+from hopcompat._errors import AssumptionError
 from hopcompat._ir.batching import Batched, batched
 from hopcompat._ir.editing import results_of
 from hopcompat._ir.records import Branch, Loop, Sized, Spec, inputs, nested, outputs, spec
 from hopcompat._ir.sizes import example
-from hopcompat._errors import AssumptionError
 
 # A block of steps gives its products this many rows, if what it stores fits the second cache or the weights' size.
 _BLOCK_ROWS, _BLOCK_BYTES = 256, 2**19

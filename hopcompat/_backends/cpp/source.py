@@ -47,7 +47,9 @@ def source(code: Code, tensors: Sequence[Buffer]) -> str:
 @cache
 def _kernels() -> str:
     folder = Path(__file__).parent / "kernels"
-    return "\n".join((folder / f"{name}.h").read_text() for name in ("runtime", "scalars", "products", "rows", "solvers"))
+    return "\n".join(
+        (folder / f"{name}.h").read_text() for name in ("runtime", "scalars", "products", "rows", "solvers")
+    )
 
 
 def _pointer(buffer: Buffer, value: str) -> str:

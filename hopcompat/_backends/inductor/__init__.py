@@ -17,11 +17,11 @@ from torch.fx import Graph
 
 from hopcompat import _compat
 from hopcompat._backends.inductor.blocks import Variants, compile_block
-from hopcompat._backends.inductor.work import Block
 from hopcompat._backends.inductor.interpreter import Interpreter
 from hopcompat._backends.inductor.plan import Planner
 from hopcompat._backends.inductor.replay import ALIGNMENT, Failures
 from hopcompat._backends.inductor.tuning import tuned
+from hopcompat._backends.inductor.work import Block
 from hopcompat._compat.inductor import autograd_cache_off, known_options
 from hopcompat._ir.optimize import optimized
 from hopcompat._ir.records import inputs, spec

@@ -19,11 +19,11 @@ from hopcompat._backends.inductor.work import Block
 from hopcompat._compat.inductor import autograd_cache_off, compile_bare
 from hopcompat._compat.shapes import Environment
 from hopcompat._ir.buffers import is_front
-from hopcompat._ir.specialize import specialized
 from hopcompat._ir.evaluate import evaluate
 from hopcompat._ir.records import draws, inputs, outputs, spec
 from hopcompat._ir.simplify import UPDATES
 from hopcompat._ir.sizes import Symbols, resolve
+from hopcompat._ir.specialize import specialized
 from hopcompat._ir.tracer import call_in_trace, lock, map_tensors
 
 # A block is a plain Python function that calls kernels, whatever the user chose for the code around it.

@@ -90,7 +90,12 @@ class Planner:
                 made = [call for call in run if any(user not in run for user in call.users)]
                 block = extract(graph, reads, made)
                 overwrites = _overwrites(block, given_up(reads, next(reversed(run))))
-                add(self._compiler(block, overwrites, self._local), reads, {call: i for i, call in enumerate(made)}, len(made))
+                add(
+                    self._compiler(block, overwrites, self._local),
+                    reads,
+                    {call: i for i, call in enumerate(made)},
+                    len(made),
+                )
                 run = {}
             if node.target is nested:
                 record, operands = node.meta["record"], list(node.args)

@@ -134,7 +134,11 @@ class Indexing(TorchFunctionMode):
         if _is_counter(length) and (session := _varying_session()) is not None:
             size = input.shape[dim]
             start = start + size * (start < 0)
-            ensure((length >= 0) & (start >= 0) & (start + length <= size), "`narrow` reaches outside its tensor.", RuntimeError)
+            ensure(
+                (length >= 0) & (start >= 0) & (start + length <= size),
+                "`narrow` reaches outside its tensor.",
+                RuntimeError,
+            )
             return self._slice(session, input, dim % input.dim(), slice(start, start + length))
         if not _is_counter(start) or self._shapes_only:
             return input.narrow(dim, 0 if _is_counter(start) else start, length)
@@ -175,7 +179,10 @@ class Indexing(TorchFunctionMode):
                 dim = dim_at(tensor, parts, position)
                 tensor, parts[position] = tensor.select(dim, part).unsqueeze(dim), 0
             elif _has_open_bound(part) and (session := _varying_session()) is not None:
-                tensor, parts[position] = self._slice(session, tensor, dim_at(tensor, parts, position), part), slice(None)
+                tensor, parts[position] = (
+                    self._slice(session, tensor, dim_at(tensor, parts, position), part),
+                    slice(None),
+                )
             elif _is_counter(part):
                 if not self._shapes_only:
                     tensor = self._take(tensor, dim_at(tensor, parts, position), part.reshape(1))

@@ -57,7 +57,9 @@ class Selections(TorchFunctionMode):
         return tuple(coordinates) if as_tuple else torch.stack(coordinates, 1)[:, : input.dim()].contiguous()
 
     def _where(self, condition: Tensor, *others: Tensor, **options: Tensor) -> Tensor | tuple[Tensor, ...]:
-        return torch.where(condition, *others, **options) if others or options else self._nonzero(condition, as_tuple=True)
+        return (
+            torch.where(condition, *others, **options) if others or options else self._nonzero(condition, as_tuple=True)
+        )
 
     def _masked_select(self, input: Tensor, mask: Tensor) -> Tensor:
         input, mask = torch.broadcast_tensors(input, mask)

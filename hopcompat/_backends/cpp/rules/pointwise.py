@@ -137,7 +137,11 @@ def _apply(frame: Frame, node: Node, template: str, *operands: Operand, dtype: t
 def _moved_range(node: Node, x: Operand, by: Operand | None = None, *alpha: Operand) -> View | None:
     """A range plus or times a size is a range, and a lookup by one is a view."""
     is_range = isinstance(x, View) and x.buffer is None and spec(node).dtype == torch.int64 and len(x.shape) == 1
-    if not is_range or not (isinstance(by, sympy.Expr) or (type(by) is int and abs(by) < 2**31)) or alpha not in ((), (1,)):
+    if (
+        not is_range
+        or not (isinstance(by, sympy.Expr) or (type(by) is int and abs(by) < 2**31))
+        or alpha not in ((), (1,))
+    ):
         return None
     assert isinstance(x, View)
     if _name(node) == "mul":
