@@ -264,6 +264,7 @@ def _enforce(ir: Any, graph: Any, messages: list[str], count: int) -> None:
 
     def add(operator: str, *inputs: Any, name: str | None = None, **attributes: Any) -> Any:
         node = ir.node(operator, inputs, attributes, name=name)
+        node.outputs[0].name = f"assertion.{len(graph)}"  # A default name may be taken in a subgraph.
         graph.append(node)
         return node.outputs[0]
 

@@ -61,9 +61,14 @@ def assumes_more_than_one(condition: torch.SymBool, answer: bool) -> bool:
     return any(node.expr.subs(ones).subs(examples) == (not answer) for ones in tried)
 
 
+def new_symbols_forgotten(shape_env: ShapeEnv | None) -> contextlib.AbstractContextManager[None]:
+    """Export would look for the symbols that are made in here among the results of its next operator."""
+    return contextlib.nullcontext() if shape_env is None else shape_env.ignore_fresh_unbacked_symbols()
+
+
 def new_size(shape_env: ShapeEnv) -> torch.SymInt:
     """A symbol for a number from 0 up, which no operator has made and which has no value to guard on."""
-    with shape_env.ignore_fresh_unbacked_symbols():
+    with new_symbols_forgotten(shape_env):
         size = shape_env.create_unbacked_symint()
     shape_env.var_to_range[size.node.expr] = ValueRanges(0, int_oo)
     return size

@@ -15,6 +15,8 @@ from torch.autograd.graph import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from hopcompat import _compat
+from hopcompat._assertions import Failure
+from hopcompat._backends.stock.export import is_for_onnx
 from hopcompat._call import Call, Function, Tree
 from hopcompat._compat.export import module_calls_unrecorded
 from hopcompat._compat.layouts import estimates
@@ -183,6 +185,13 @@ def _stopping(function: Function, session: Session) -> Function:
     return stopping
 
 
+def _assert_requirements(session: Session) -> None:
+    """ONNX drops the conditions on sizes that the other back ends check."""
+    for required in list(session.recorder.requirements) if is_for_onnx() else ():
+        holds = torch.scalar_tensor(required.condition.value, dtype=torch.bool, device="cpu")
+        session.check(holds, Failure(required.message))
+
+
 def _check_later_trips(first: _FunctionTrace, carries: list[Variable], run_again: Callable[[], _FunctionTrace]) -> None:
     """One graph serves all trips, but from the second on a carry has the layout that the body returned."""
     if not first.session.history.may_hang_on_layout():
@@ -300,6 +309,7 @@ class _FunctionTrace:
                     given = [*map(session.stand_in, carries)]
                 new, result = function(given, [*map(session.stand_in, rows)])
                 refuse_unused_token(session)
+                _assert_requirements(session)
                 session.generator.end_trip()
                 check_indexed_starts(session, carries, [*new, *split(result)[0]])
             finally:

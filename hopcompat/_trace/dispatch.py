@@ -12,6 +12,7 @@ from hopcompat import _compat
 from hopcompat._assertions import Failure
 from hopcompat._compat import TorchDispatchMode
 from hopcompat._compat.distributed import COLLECTIVE_NAMESPACES
+from hopcompat._compat.symbolic import new_symbols_forgotten
 from hopcompat._errors import StateError, TraceError, describe, user_line
 from hopcompat._ir.recorder import LIFTS
 from hopcompat._ir.tracer import map_tensors
@@ -84,8 +85,11 @@ class Operators(TorchDispatchMode):
 
     def _call(self, func: Any, args: Any, kwargs: Any) -> Any:
         try:
-            result = func(*args, **kwargs)
-            if torch.Tag.dynamic_output_shape in func.tags and _unknown_sizes(result) - _unknown_sizes(args):
+            if torch.Tag.dynamic_output_shape not in func.tags:
+                return func(*args, **kwargs)
+            with new_symbols_forgotten(self._session.recorder.shape_env):
+                result = func(*args, **kwargs)
+            if _unknown_sizes(result) - _unknown_sizes(args):
                 raise _compat.DynamicOutputShapeException(func)
             return result
         except _compat.DataDependentOutputException:

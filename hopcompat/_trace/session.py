@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NoReturn
@@ -160,7 +161,8 @@ class Session(Tracer):
         ]
 
     def listener(self) -> Listener:
-        return Questions(self.recorder.requirements, self.ask, lambda message: self.refuse(TraceError, message))
+        refuse = functools.partial(self.refuse, TraceError)
+        return Questions(self.recorder.requirements, self.ask, refuse, lambda: self.is_in_backward)
 
     def size_of(self, count: Tensor, most: Count | None = None, example: int | None = None) -> torch.SymInt:
         """A local size for the value of a tensor, which must be from 0 to `most`. Equal calls give one size."""

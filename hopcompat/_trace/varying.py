@@ -40,6 +40,7 @@ class Questions:
     requirements: Requirements
     ask: Callable[[Tensor], bool | None]
     refuse: Callable[[str], None]
+    is_in_backward: Callable[[], bool]
 
     def __post_init__(self) -> None:
         self._conditions: dict[sympy.Basic, Tensor] = {}
@@ -57,4 +58,7 @@ class Questions:
                 )  # type: ignore[arg-type]
             if (answer := self.ask(self._conditions[question.expr])) is not None:
                 return sympy.true if answer else sympy.false
-        return self.requirements.decide(question, example)
+        # A derivative asks whether a size is 0 or 1 to take a shortcut. Where that changes its value, as in
+        # broadcasting, the forward pass has made it a requirement.
+        is_general = isinstance(question.expr, sympy.Ne if example else sympy.Eq)
+        return example if is_general and self.is_in_backward() else self.requirements.decide(question, example)
