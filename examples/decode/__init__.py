@@ -1,1 +1,1 @@
-"""Greedy decoding of a language model in one `while_loop`."""
+"""A language model's decode loop, compiled as one call and written as one ONNX file."""

@@ -1,7 +1,8 @@
-"""Decode greedily with distilgpt2 in one while_loop, and compare the tokens with those of `generate`."""
+"""Decode with distilgpt2 in one compiled loop, and compare the tokens with those of `generate`."""
 
 import argparse
 import sys
+import time
 from collections.abc import Callable, Sequence
 
 import torch
@@ -9,52 +10,57 @@ from torch import Tensor
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import hopcompat as hc
-from examples.decode.model import CHECKPOINT, GreedyDecoder, generate
+from examples.decode.model import CHECKPOINT, Decoder
 
-TARGETS = ("lowered", "compile", "export")
-PROMPT = "This article was originally published"
-
-
-def prepare(decoder: GreedyDecoder, prompt: Tensor, target: str) -> Callable[[Tensor], tuple[Tensor, Tensor]]:
-    if target == "compile":
-        return torch.compile(decoder, fullgraph=True)
-    if target == "export":
-        return torch.export.export(decoder, (prompt,)).module()
-    return hc.lowered()(decoder)
+PROMPTS = ("This article was originally published", "We will")
+Function = Callable[[Tensor, Tensor], Tensor]
 
 
+def through_onnx(decoder: Decoder, path: str) -> Function:
+    """Writes the file, for any batch size and prompt length, and opens it in ONNX Runtime."""
+    import onnxruntime
+
+    sizes = {0: torch.export.Dim.DYNAMIC, 1: torch.export.Dim.DYNAMIC}
+    example = torch.zeros(2, 3, dtype=torch.long), torch.ones(2, 3, dtype=torch.long)
+    hc.onnx.export(hc.roll(decoder, strict=True), example, path, dynamic_shapes=[sizes, sizes])
+    session = onnxruntime.InferenceSession(path)
+    return lambda ids, mask: torch.from_numpy(session.run(None, {"ids": ids.numpy(), "mask": mask.numpy()})[0])
+
+
+@torch.no_grad()
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="python -m examples.decode", description=__doc__)
-    parser.add_argument("--prompt", default=PROMPT, help="default: %(default)r")
+    parser.add_argument("--prompt", nargs="+", default=PROMPTS, help="one or more texts")
     parser.add_argument("--max-new-tokens", type=int, default=32, metavar="N", help="default: %(default)s")
-    parser.add_argument("--targets", nargs="+", choices=TARGETS, default=TARGETS, help="default: all")
     parser.add_argument("--model", default=CHECKPOINT, help="a name on the hub, or a folder. Default: %(default)s")
+    parser.add_argument("--onnx", metavar="FILE", help="also write this file, and run it in ONNX Runtime")
     options = parser.parse_args(argv)
-    if not options.prompt or options.max_new_tokens < 1:
+    if not all(options.prompt) or options.max_new_tokens < 1:
         parser.error("--prompt must not be empty, and --max-new-tokens must be at least 1.")
     try:
-        tokenizer = AutoTokenizer.from_pretrained(options.model)
-        model = AutoModelForCausalLM.from_pretrained(options.model).eval()
+        tokenizer = AutoTokenizer.from_pretrained(options.model, padding_side="left")
+        model = AutoModelForCausalLM.from_pretrained(options.model)
     except (OSError, ValueError) as error:
         parser.error(f"Cannot load {options.model}: {error}")
-    prompt = tokenizer(options.prompt, return_tensors="pt").input_ids
-    if prompt.shape[1] + options.max_new_tokens > (limit := model.config.max_position_embeddings):
-        parser.error(f"{prompt.shape[1]} tokens of prompt and {options.max_new_tokens} new ones exceed {limit}.")
+    tokenizer.pad_token = tokenizer.eos_token
+    batch = tokenizer(list(options.prompt), padding=True, return_tensors="pt")
+    ids, mask = batch.input_ids, batch.attention_mask
+    if ids.shape[1] + options.max_new_tokens > (limit := model.config.max_position_embeddings):
+        parser.error(f"{ids.shape[1]} tokens of prompt and {options.max_new_tokens} new ones exceed {limit}.")
 
-    def show(name: str, tokens: Tensor, verdict: str) -> None:
-        print(f"{name:9} {verdict:9} {tokens.shape[1]:3} tokens  {tokenizer.decode(tokens[0])!r}", flush=True)
-
-    decoder = GreedyDecoder(model, tokenizer.eos_token_id, options.max_new_tokens)
-    print(f"Prompt: {options.prompt!r}, at most {options.max_new_tokens} new tokens")
-    expected = generate(decoder, prompt)
-    show("generate", expected, "reference")
+    decoder = Decoder(model, tokenizer.eos_token_id, options.max_new_tokens).eval()
+    expected = decoder.reference(ids, mask)
+    print(*map(repr, tokenizer.batch_decode(expected, skip_special_tokens=True)), sep="\n", flush=True)
+    functions: dict[str, Function] = {"generate": decoder.reference, "compile": hc.compile(hc.roll(decoder, strict=True))}
+    if options.onnx:
+        functions["onnx"] = through_onnx(decoder, options.onnx)
     status = 0
-    for target in options.targets:
-        with torch.no_grad():
-            tokens, count = prepare(decoder, prompt, target)(prompt)
-        same = torch.equal(tokens[:, :count], expected)
-        show(target, tokens[:, :count], "match" if same else "MISMATCH")
-        status |= not same
+    for name, function in functions.items():
+        function(ids, mask)  # The first call compiles.
+        start = time.perf_counter()
+        is_same = torch.equal(function(ids, mask), expected)
+        print(f"{name:9} {'match' if is_same else 'MISMATCH':9} {time.perf_counter() - start:.2f} s", flush=True)
+        status |= not is_same
     return status
 
 

@@ -20,6 +20,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
+import itertools
 import sys
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -28,7 +29,7 @@ from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from hopcompat import _compat
-from hopcompat._call import Call, Function, Revised
+from hopcompat._call import Call, Function, Revised, Tree
 from hopcompat._errors import HopCompatError, Peel, TraceError, located, user_line
 from hopcompat._ir import tracer
 from hopcompat._staging.assignments import Assigned, Changed, Places
@@ -42,13 +43,14 @@ from hopcompat._state.paths import Slot
 from hopcompat._state.snapshot import Change, Snapshot
 from hopcompat._state.types import Example
 from hopcompat._trace import data_branches, deadline
-from hopcompat._trace.data_branches import Join, NeedsRoot, Outlines, Restart
+from hopcompat._trace.data_branches import Answer, BranchPath, Join, NeedsRoot, Outlines, Restart, Unanswered
 from hopcompat._trace.findings import Findings
 from hopcompat._trace.session import Scope, current_session
 from hopcompat._trace.varying import Selects, Varying
 
 # A context in which symbolic sizes have a meaning
 Tracing = Callable[[], contextlib.AbstractContextManager[object]]
+_MOST_SCOUTED = 64  # questions on one path
 _NO_BRANCH = "The body has an `if` on a tensor where no branch can be made of it. Use `hopcompat.cond`."
 
 
@@ -102,13 +104,15 @@ def _iterate(call: Call, setting: Setting, outlines: Outlines | None) -> Settled
             varying.selects = varying.is_used = True
             facts = _Facts(call, setting, varying, outlines)
         except NeedsRoot:
-            if facts.is_rooted:
+            if facts.root is not None:
                 raise located(TraceError, _NO_BRANCH) from None
-            facts = _Facts(call, setting, varying, None, is_rooted=True)
+            facts = _Facts(call, setting, varying, None, _Root(setting.join, scouts=call.repeats))
+        except _Lost:
+            facts = _Facts(call, setting, varying, None, _Root(setting.join, scouts=False))
         except Revised:
             if call.kind == "probe":  # It runs a function of the call around it.
                 raise
-            facts = _Facts(call, setting, varying, None, facts.is_rooted)
+            facts = _Facts(call, setting, varying, None, facts.root)
         except Exception as error:
             if varying.is_allowed and varying.is_used and _may_come_from_sizes(error):
                 failure = None if isinstance(error, Settles) else str(error)
@@ -143,19 +147,40 @@ def _may_come_from_sizes(error: Exception) -> bool:
     return isinstance(error, (Settles, TraceError)) or not (is_ours or isinstance(error, Warning))
 
 
+@dataclasses.dataclass
+class _Root:
+    """Makes a whole body a region. That traces each of its paths twice, so the first traces follow only one."""
+
+    join: Join
+    scouts: bool
+
+    def around(self, function: Function) -> Function:
+        def rooted(carry: list[Tensor], x: list[Tensor]) -> tuple[list[Tensor], Tree]:
+            if not self.scouts or (session := current_session()) is None:
+                return self.join(lambda: function(carry, x), None)
+            session.path = BranchPath(id(sys._getframe()), itertools.repeat(Answer(False), _MOST_SCOUTED))
+            return function(carry, x)
+
+        return rooted
+
+
+class _Lost(BaseException):
+    """The one path that was followed has led to an error, which a join may get round."""
+
+
 class _Facts:
     """What the traces of one call have found out so far."""
 
     def __init__(
-        self, call: Call, setting: Setting, varying: Varying, outlines: Outlines | None, is_rooted: bool = False
+        self, call: Call, setting: Setting, varying: Varying, outlines: Outlines | None, root: _Root | None = None
     ) -> None:
-        """With `is_rooted`, each function as a whole is a region. `outlines` are put into the user's code."""
+        """With a `root`, each function as a whole is a region. `outlines` are put into the user's code."""
         if outlines is not None:
             outlines.rewrite()
-        if is_rooted:
-            call = dataclasses.replace(call, functions=[_rooted(f, setting.join) for f in call.functions])
+        if root is not None:
+            call = dataclasses.replace(call, functions=[root.around(function) for function in call.functions])
         session = current_session()
-        self._call, self._setting, self.is_rooted = call, setting, is_rooted
+        self._call, self._setting, self.root = call, setting, root
         self._findings = Findings() if session is None else session.scope.findings.of_inner((call.kind, user_line()))
         self._expected, self._findings.carried = self._findings.carried, []
         self._places = Places(call, setting.example, varying)
@@ -166,6 +191,16 @@ class _Facts:
 
     def trace(self) -> Settled | None:
         """The result is None if the trace has revised a fact."""
+        if self.root is None or not self.root.scouts:
+            return self._revised(is_final=True)
+        try:
+            self._revised(is_final=False)
+        except (Exception, Unanswered):
+            raise _Lost from None
+        self.root.scouts = self._capture is None and not self._sizes.growth.groups  # It has found new places.
+        return None
+
+    def _revised(self, is_final: bool) -> Settled | None:
         call, places, setting = self._call, self._places, self._setting
         if call.capture is not None:
             return call.capture(setting)
@@ -180,7 +215,7 @@ class _Facts:
             places.offer_first_trip(error)
             raise
         else:
-            return None if captured is None else self._settled(captured)
+            return None if captured is None or not is_final else self._settled(captured)
         self._capture = None
         self._sizes.growth = Growth()  # The carries will have other positions.
         places.add(changes)
@@ -225,7 +260,3 @@ class _Facts:
 def _review(closure: Snapshot) -> None:
     if changes := closure.restore():
         raise Changed(changes)
-
-
-def _rooted(function: Function, join: Join) -> Function:
-    return lambda carry, x: join(lambda: function(carry, x), None)

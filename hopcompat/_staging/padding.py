@@ -14,7 +14,7 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from hopcompat._call import Call
 from hopcompat._compat.symbolic import Max, is_known, size_of
-from hopcompat._errors import TraceError, fail
+from hopcompat._errors import CarryError, TraceError, fail
 from hopcompat._ir.buffers import count_node
 from hopcompat._ir.editing import call as add_call
 from hopcompat._ir.passes import extract
@@ -181,7 +181,7 @@ def pad_branch(traces: Sequence[Trace], varying: dict[Output, list[int]], env: S
             largest = [bound(env, size, upper=True, over=own) for size in sizes]
             if None in largest:
                 fail(
-                    TraceError,
+                    CarryError,
                     "A tensor leaves a branch with a size that nothing bounds.\n"
                     "Make it a slice of a tensor that has the full size: `x[:n]`.",
                 )

@@ -203,7 +203,7 @@ _SIZED = {
     **dict.fromkeys(("empty", "eye", "ones", "rand", "randn", "zeros"), range(8)),
     **dict.fromkeys(("expand", "new_empty", "new_ones", "new_zeros", "repeat", "reshape", "view"), range(1, 9)),
     "full": range(1),
-    "new_full": range(1, 2),
+    **dict.fromkeys(("new_full", "pad"), range(1, 2)),
 }
 _PRODUCTS = ("mul", "multiply", "div", "divide", "true_divide", "truediv", "floor_divide", "floordiv", "lerp")
 _SUMS = ("add", "sub", "subtract")
