@@ -16,8 +16,8 @@ from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 class Environment:
     """Symbols of at least 2, and what tracing has assumed about them."""
 
-    def __init__(self) -> None:
-        self._shapes = ShapeEnv()
+    def __init__(self, shapes: ShapeEnv | None = None) -> None:
+        self._shapes = shapes or ShapeEnv()
         self.mode = FakeTensorMode(shape_env=self._shapes)
         self.symbols: dict[Any, torch.SymInt] = {}  # by sympy's symbol
 

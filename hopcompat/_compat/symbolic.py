@@ -90,18 +90,20 @@ def is_known(shape_env: ShapeEnv, condition: sympy.Basic) -> bool | None:
 
 
 def intercept(
-    shape_env: ShapeEnv, decide: Callable[[SymNode], sympy.Basic | None], expect: Callable[[sympy.Basic], bool]
+    shape_env: ShapeEnv, decide: Callable[[SymNode, bool], sympy.Basic | None], expect: Callable[[sympy.Basic], bool]
 ) -> None:
     """Puts two functions before the environment's own reasoning.
 
-    `decide` gets each question that it cannot answer, and gives None to let it raise. `expect` gets each condition of
-    a `torch._check`, and says whether it has dealt with it. The environment would take it to hold everywhere.
+    `decide` gets each question, and whether the asker has a default. It gives None to leave it to the environment.
+    `expect` gets each condition of a `torch._check`, and says whether it has dealt with it. The environment would take
+    it to hold everywhere.
     """
+    if "evaluate_sym_node" in vars(shape_env):
+        return
     evaluate, defer = shape_env.evaluate_sym_node, shape_env.guard_or_defer_runtime_assert
 
     def evaluating(node: SymNode, *args: object, **options: object) -> sympy.Basic:
-        may_guard = options.get("fallback_value") is None and "_check_frozen" not in vars(shape_env)
-        answer = decide(node) if may_guard else None
+        answer = None if "_check_frozen" in vars(shape_env) else decide(node, options.get("fallback_value") is not None)
         return evaluate(node, *args, **options) if answer is None else answer  # type: ignore[arg-type]
 
     def deferring(condition: sympy.Basic, *args: object, **options: object) -> bool:

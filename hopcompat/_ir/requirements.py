@@ -46,6 +46,9 @@ class Requirements:
         self.guessed += list(self._found.values())[count:]
         return example
 
+    def postpone(self, question: SymNode) -> None:
+        return None
+
     def known(self, condition: bool | torch.SymBool) -> bool:
         if statically_known_true(condition):
             return True

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import re
 import sys
 import time
 from collections.abc import Sequence
@@ -199,7 +200,8 @@ def _entry(site: _Site, request: Request, call: Call, sizes: Sizes, compiler: Co
     start = time.perf_counter()
     with footprint.recording() as ran, sizes.standing_in():
         staged = stage(call, sizes=sizes)
-    if (sizes.numbers and ran.uses.tests_for_int) or (sizes.symbols and (ran.sees_symbol or ran.uses.reads_strides)):
+    is_tested = any(not ran.uses.int_tests.isdisjoint(re.findall(r"\w+", slot.name)[-1:]) for slot in sizes.numbers)
+    if is_tested or (sizes.symbols and (ran.sees_symbol or ran.uses.reads_strides)):
         raise _TellsSymbol("The body can tell a symbol from a number.")
     if sizes.symbols and any(part.failure is not None for part in staged.program.parts):
         raise _TellsSymbol("The body's backward may have failed on a symbol.")

@@ -43,7 +43,8 @@ def layout(tensor: Tensor) -> Layout:
 class Sizes:
     """The symbols of one program. Sizes 0 and 1 never get one, as torch treats them apart."""
 
-    def __init__(self, may_open: bool = False) -> None:
+    def __init__(self, may_open: bool = False, shapes: ShapeEnv | None = None) -> None:
+        self._given = shapes
         self.may_open = may_open  # whether a trace may add symbols, for the sizes that it finds to change
         self.symbols: Symbols = {}
         # These three are about the call that is being staged. The first two go by the id of the user's tensor.
@@ -57,7 +58,7 @@ class Sizes:
 
     @functools.cached_property
     def _environment(self) -> Environment:
-        environment = Environment()
+        environment = Environment(self._given)
         self.symbols = environment.symbols
         return environment
 

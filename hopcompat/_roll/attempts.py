@@ -38,7 +38,7 @@ from hopcompat._roll.plans import MOST_PEELED, Plan
 from hopcompat._roll.scans import Values, scan
 from hopcompat._roll.sequences import Count, Counted, Range
 from hopcompat._roll.sites import Notes, Site
-from hopcompat._roll.trips import Body, State, Trip
+from hopcompat._roll.trips import AddsItems, Body, State, Trip
 from hopcompat._roll.variables import UNBOUND, Variables
 from hopcompat._state.numbers import as_tensor
 from hopcompat._trace.numbers import Number
@@ -73,12 +73,17 @@ class Attempt:
         self._variables.release()
         with self._keeping(), outcomes.setting(decides=self._plan.decides and outcomes.current.decides):
             may_be_while = is_open or (self._site.going is not None and not has_rows)
-            if may_be_while and (self._plan.collects or not self._variables.lists):
+            if may_be_while and (self._plan.collects or not self._may_add_items()):
                 while self._as_while_loop():
                     self.is_finishing = False
                 return "while_loop"
             self._as_scans()
         return "scan"
+
+    def _may_add_items(self) -> bool:
+        """A list that the peeled trips have left empty most often stays so, as one for optional outputs does."""
+        is_unknown = self._plan.adds_items or not self._plan.peeled
+        return any(is_unknown or self._variables[growing.name].parts for growing in self._variables.lists)
 
     def _keeping(self) -> contextlib.AbstractContextManager[None]:
         """The objects inside variables that a trip hands back stay themselves, and the capture sees what changes."""
@@ -96,7 +101,7 @@ class Attempt:
         for name, value in variables.every().items():
             if type(value) is Items and name not in grown and not value.has_segments and not value.is_outer:
                 variables[name] = value.plain()
-        carry, shared = {}, set(self._plan.shared)
+        carry, shared = {}, {*self._plan.shared, *(name for name, value in site.latches if variables[name] is value)}
         for name, value in variables.state([name for name in site.carried if name not in shared]).items():
             try:
                 carry[name] = variables.pack(name, value)
@@ -130,7 +135,7 @@ class Attempt:
 
     def _add_first_values(self, trip: Trip, carry: State) -> None:
         """Zeros for the variables that have no value yet. A scan without steps gives their types."""
-        if all([name in carry or name in trip.shared for name in self._site.carried]):
+        if all([name in carry or name in trip.shared or name in self._site.deleted for name in self._site.carried]):
             return
         empty = self._types_of(trip.first_values, carry)
         trip.private += tuple(empty)
@@ -333,7 +338,9 @@ class _Counting:
         return self.trip.body.__code__
 
     def __call__(self, carry: State, item: Packed, left: Tensor | None) -> tuple[State, Packed, Tensor | None]:
-        carry = self.step(carry, {"item": item})[0]
+        carry, items = self.step(carry, {"item": item})
+        if items:
+            raise AddsItems("It adds to a list.")
         following = Packed([number + step for number, step in zip(item.tensors, self.steps)], item.form)
         return carry, following, None if left is None else left - 1
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NoReturn
 
 import torch
@@ -192,7 +192,13 @@ class Items:
         with contextlib.suppress(Unrollable):
             if self.has_segments:
                 device = next(part for part in self.parts if type(part) is Segment).padded.tensors[0].device
-                return joined([as_segment(part, "", device) for part in self.parts], "")
+                segments = [part for part in self.parts if type(part) is Segment]
+                if not any(any(s.idle) for s in segments) or any(s.lent or s.mask is not None for s in segments):
+                    return joined([as_segment(part, "", device) for part in self.parts], "")
+                if len(self.parts) == 1:
+                    return replace(segments[0], lent={})
+                parts = [Segment(p.padded) if type(p) is Segment else as_segment(p, "", device) for p in self.parts]
+                return Segment(joined(parts, "").padded.map(lambda rows: _without_idle(rows, 0, self)))
         return None
 
     def add(self, segments: Sequence[Segment], at_front: bool, newest: Sequence[Any], count: Any) -> None:

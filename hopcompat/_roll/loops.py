@@ -110,7 +110,8 @@ class _Loop:
 
     def over_layers(self, stack: Layers) -> None:
         is_nested = current_session() is not None and not outcomes.is_only_listing()
-        if is_nested or outcomes.current.in_trip or not self._find_device() or not stack.gain(self._device):
+        is_nested |= outcomes.current.in_trip or outcomes.current.in_block  # A peeled trip runs only once.
+        if is_nested or not self._find_device() or not stack.gain(self._device):
             outcomes.note(self._site, None, "One loop over the stacked layers would gain nothing.")
             self._in_python(stack)
             return
@@ -133,6 +134,8 @@ class _Loop:
             return plan
         if plan is None or plan.may_raise:
             plan = plans.first(carried, self._may_start_from_zeros)._replace(failures=plan.failures if plan else 0)
+            if self._has_first_trip_flag and plan.zeros is None:
+                plan = plan._replace(peeled=1)
         is_optional = not outcomes.current.policy.strict and not _compat.is_tracing()
         with deadline.of(MOST_SECONDS) if is_optional else contextlib.nullcontext():
             while plan.cause is None:
@@ -228,6 +231,11 @@ class _Loop:
         is_kept = _compat.is_exporting() or (_context.switches.programs is not None and _compat.runs_for_real())
         is_scan = self._site.going is None and type(self._sequence.count) in (int, torch.SymInt)
         return is_kept and is_scan and not outcomes.current.in_trip
+
+    @property
+    def _has_first_trip_flag(self) -> bool:
+        """Once such a flag is set it is a constant, and its `if` no branch."""
+        return _compat.runs_for_real() and any(self._variables[n] is (not value) for n, value in self._site.latches)
 
     def _is_over(self) -> bool:
         count, going = self._sequence.count, self._going

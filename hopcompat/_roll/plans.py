@@ -18,7 +18,7 @@ from hopcompat._roll.output import Wanted
 from hopcompat._roll.packing import Differs, Unrollable
 from hopcompat._roll.sites import Growing
 from hopcompat._roll.surroundings import Moved, Surroundings
-from hopcompat._roll.trips import Body, HasNoTensors, Repeats, SharesSlice
+from hopcompat._roll.trips import AddsItems, Body, HasNoTensors, Repeats, SharesSlice
 from hopcompat._roll.variables import UNBOUND
 from hopcompat._roll.wrappers import Diverged
 from hopcompat._staging.aliasing import WritesRow
@@ -44,6 +44,7 @@ class Plan(NamedTuple):
     zeros: dict[object, dict[str, Type]] | None = None
     surroundings: Surroundings = Surroundings()
     repeated: tuple[tuple[str, str], ...] = ()  # each list that gets a shared variable's very tensor on every trip
+    adds_items: bool = False  # whether a trace has added to a list that was empty
     collects: bool = False  # whether its lists are carries
     read_whole: tuple[str, ...] = ()  # those of which a trip reads all items
     bounds_index: bool = False  # whether a trace is told the index's last value, which ties it to one length
@@ -135,6 +136,8 @@ def amended(plan: Plan, error: BaseException, find: Finder, done: int, may_start
         return plan._replace(bounds_index=True)
     if isinstance(error, Collects) and (not plan.collects or error.name not in (None, *plan.read_whole)):
         return plan._replace(collects=True, read_whole=(*plan.read_whole, *filter(None, [error.name])), zeros=None)
+    if isinstance(error, AddsItems) and not plan.adds_items:
+        return plan._replace(adds_items=True)
     if isinstance(error, Repeats):
         return plan._replace(repeated=(*plan.repeated, error.pair))
     if isinstance(error, Shared) and error.position:

@@ -10,6 +10,7 @@ from hopcompat._roll.branches import branch, holds, negated, truth
 from hopcompat._roll.items import Items, Recording, backwards, plain
 from hopcompat._roll.iterables import sliced
 from hopcompat._roll.loops import iterate, repeat
+from hopcompat._roll.nested import item_for
 from hopcompat._roll.objects import distinct, identical
 from hopcompat._roll.python_loops import unconverted, unconverted_trips
 from hopcompat._roll.reach import reach, statement
@@ -29,6 +30,7 @@ __all__ = [
     "identical",
     "indexed",
     "is_tuple",
+    "item_for",
     "iterate",
     "joined",
     "modulo",

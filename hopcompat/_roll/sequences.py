@@ -235,5 +235,5 @@ def rows_of(value: object, dim: int = 0) -> Rows | None:
         rows = value.movedim(dim, 0) if dim else value
         return None if value.is_nested else Rows(Packed([rows], BARE_TENSOR), Range(0, 1, rows.shape[0]))
     if isinstance(value, Items) and value.has_segments and (segment := value.whole()) is not None:
-        return Rows(segment.rows, Range(0, 1, segment.length), value)
+        return Rows(segment.with_idle, Range(segment.idle[0], 1, segment.length), value)
     return None

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-# The name by which converted code knows `runtime.py`
-RUNTIME = "__roll__"
+from hopcompat._state.bytecode import RUNTIME as RUNTIME
+
 # Variables whose names start like this hold a bool, or a 0-d tensor while they depend on one.
 FLAG = "__flag"
 # From this many trips on a loop is long: a list is rolled over, and staying Python is worth a warning.
@@ -43,11 +43,13 @@ class Site:
     assigned: tuple[str, ...] = ()
     carried: tuple[str, ...] = ()  # the assigned variables that a later trip, or what follows, may read
     read_after: frozenset[str] = frozenset()
+    deleted: frozenset[str] = frozenset()
     written_later: frozenset[str] = frozenset()  # the variables whose tensors the code after a loop may write in place
     changed_later: frozenset[str] = frozenset()  # those whose lists, dicts and other objects it may change
     writes_others_later: bool = False  # whether it may write to what the loop names and does not assign
     with_other_names: frozenset[str] = frozenset()  # the variables that may start as a view or a second name
     lists: tuple[Growing, ...] = ()
+    latches: tuple[tuple[str, bool], ...] = ()  # each variable that a loop tests, and only ever sets to this value
     going: str | None = None  # the flag that says whether a loop makes another trip
     breaks: frozenset[str] = frozenset()  # a loop's own flag for `break`, or those that an `if` sets
     subscripts: tuple[Subscript, ...] = ()

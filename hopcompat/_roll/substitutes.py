@@ -18,8 +18,9 @@ from hopcompat._compat.export import constant_value
 from hopcompat._ir.records import counter_device
 from hopcompat._operators.branches import cond
 from hopcompat._operators.routing import differs_by_lane
-from hopcompat._roll import items, outcomes, texts
+from hopcompat._roll import items, nested, outcomes, texts
 from hopcompat._roll.packing import Unrollable
+from hopcompat._state.local_sizes import used_by
 from hopcompat._state.numbers import DTYPES, as_tensor, kind_of
 from hopcompat._trace.numbers import Number, item_of
 from hopcompat._trace.session import current_session
@@ -30,6 +31,7 @@ _MATH = ("exp", "expm1", "log", "log1p", "log2", "log10", "sqrt", "sin", "cos", 
 JOINING: dict[int, Callable[..., Tensor | None]] = {
     id(torch.stack): items.stacked,
     id(sum): items.summed,
+    **{id(function): nested.tensor for function in (torch.tensor, torch.as_tensor)},
     **{id(function): items.concatenated for function in (torch.cat, torch.concat, torch.concatenate)},
 }
 
@@ -105,16 +107,24 @@ def _second(_: Tensor, b: Tensor) -> Tensor:
     return b
 
 
+def _is_size(value: object) -> bool:
+    """Code that is written for export may ask which sizes are dynamic."""
+    return type(value) is torch.SymInt and (not _compat.is_exporting() or bool(used_by(value)))
+
+
 def _type(*arguments: Any) -> Any:
     """That of what a stand-in stands for."""
     if len(arguments) != 1:
         return type(*arguments)
     (value,) = arguments
+    if _is_size(value):
+        return int
     return value.kind if type(value) is Number else Tensor if type(value) is _compat.FunctionalTensor else type(value)
 
 
 def _is_instance(value: Any, kinds: Any) -> bool:
     kind = value.kind if type(value) is texts.Deferred else list if isinstance(value, items.Items) else None
+    kind = int if _is_size(value) else kind
     return isinstance(value, kinds) if kind is None else issubclass(kind, kinds)
 
 
@@ -142,7 +152,9 @@ def join(function: Callable[..., Any], values: Any, /, *arguments: Any, **option
         return function(values, *arguments, **options)
     if not values.has_segments:
         return function(values.plain() if values.is_outer else values.parts, *arguments, **options)
-    result = JOINING[id(function)](values, *arguments, **options) if options.keys() <= {"dim"} else None
+    joining = JOINING[id(function)]
+    is_usual = options.keys() <= ({"dtype", "device"} if joining is nested.tensor else {"dim"})
+    result = joining(values, *arguments, **options) if is_usual else None
     return function(values.plain(), *arguments, **options) if result is None else result
 
 
@@ -165,7 +177,7 @@ def of(function: Any) -> Callable[..., Any] | None:
             return _bool
         if id(function) in _EXTREMES and current_session() is None:
             return functools.partial(_extreme_tensor, function)
-        if id(function) in JOINING:
+        if JOINING.get(id(function), nested.tensor) is not nested.tensor:
             return functools.partial(join, function)
         if name in ("equal", "allclose") or id(function) in _COMPARING:
             compare = _COMPARING[id(getattr(torch, function.__name__))]
@@ -176,7 +188,8 @@ def of(function: Any) -> Callable[..., Any] | None:
         return functools.partial(_with_text, getattr(Tensor if name else str, function.__name__), owner)
     if in_trip and name in ("item", "select"):
         return functools.partial(item if name == "item" else select, owner)
-    return _IN_A_TRIP.get(id(function)) if in_trip else None
+    is_type_test = (function is isinstance or function is type) and current_session() is not None
+    return _IN_A_TRIP.get(id(function)) if in_trip or is_type_test else None
 
 
 def _with_text(function: Callable[..., object], owner: object, /, *arguments: Any, **options: object) -> object:

@@ -39,6 +39,10 @@ class HasNoTensors(Unrollable):
     """The loop computes only with Python's own values."""
 
 
+class AddsItems(Unrollable):
+    """A trip adds to a list that was taken to stay empty."""
+
+
 class Repeats(Unrollable):
     """Each trip adds the same tensor to a list."""
 

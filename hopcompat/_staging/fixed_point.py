@@ -26,6 +26,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from torch import Tensor
+from torch.fx.experimental.sym_node import SymNode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from hopcompat import _compat
@@ -38,7 +39,7 @@ from hopcompat._staging.flow import Aliases
 from hopcompat._staging.growth import Growth, Settles
 from hopcompat._staging.identity import Identities
 from hopcompat._staging.varying_sizes import Open, Opened, VaryingSizes
-from hopcompat._state import footprint
+from hopcompat._state import footprint, local_sizes
 from hopcompat._state.paths import Slot
 from hopcompat._state.snapshot import Change, Snapshot
 from hopcompat._state.types import Example
@@ -51,6 +52,10 @@ from hopcompat._trace.varying import Selects, Varying
 # A context in which symbolic sizes have a meaning
 Tracing = Callable[[], contextlib.AbstractContextManager[object]]
 _MOST_SCOUTED = 64  # questions on one path
+_TELLS_SYMBOL = (
+    "The body tests the type of a size that varies, or makes a string or a key of it.\n"
+    "Leave that out. Under `hopcompat.roll`, `isinstance` and `type` take such a size for an int."
+)
 _NO_BRANCH = "The body has an `if` on a tensor where no branch can be made of it. Use `hopcompat.cond`."
 
 
@@ -88,11 +93,13 @@ def settle(call: Call, setting: Setting) -> Settled:
 
 def _iterate(call: Call, setting: Setting, outlines: Outlines | None) -> Settled:
     varying, failure = _varying(call, setting), None
-    facts = _Facts(call, setting, varying, outlines)
+    facts, earlier = _Facts(call, setting, varying, outlines), len(varying.postponed or ())
     while True:
+        del (varying.postponed or [])[earlier:]
         try:
             with contextlib.nullcontext() if outlines is None else data_branches.doubting():
                 if (settled := facts.trace()) is not None:
+                    _guard(call, varying.postponed or [], earlier)
                     return settled
         except Restart:
             if outlines is None:
@@ -129,16 +136,27 @@ def _iterate(call: Call, setting: Setting, outlines: Outlines | None) -> Settled
             facts = _Facts(call, setting, varying, outlines and outlines.afresh())
 
 
+def _guard(call: Call, postponed: list[SymNode], earlier: int) -> None:
+    """A scan without steps gives only types, and needs none of its guards. The outermost call adds the others."""
+    if call.kind == "scan" and type(call.trips) is int and not call.trips:
+        del postponed[earlier:]
+    for question in postponed if current_session() is None else ():
+        question.guard_bool("", 0)
+
+
 def _varying(call: Call, setting: Setting) -> Varying:
     """XLA needs fixed shapes, Dynamo has fixed them already, and the layers of a stack are compared by theirs."""
     if (session := current_session()) is not None:
         outer = session.scope.varying
-        return Varying(outer.environment, outer.is_allowed and call.capture is None, outer.selects)
+        return Varying(outer.environment, outer.is_allowed and call.capture is None, outer.selects, postponed=outer.postponed)
     mode = _compat.fake_mode()
     devices = {call.index_device.type, *(tensor.device.type for tensor in (*call.carry, *call.xs))}
     is_fixed = ("xla" in devices and not _compat.is_exporting()) or setting.names is not None or _compat.is_compiling()
     is_allowed = not is_fixed and call.capture is None and (mode is None or mode.shape_env is not None)
-    return Varying(setting.environment if mode is None else lambda: mode.shape_env, is_allowed)
+    if mode is None or not is_allowed or not _compat.is_exporting():
+        return Varying(setting.environment if mode is None else lambda: mode.shape_env, is_allowed)
+    local_sizes.listen_to(mode.shape_env)
+    return Varying(lambda: mode.shape_env, is_allowed, postponed=[])
 
 
 def _may_come_from_sizes(error: Exception) -> bool:
@@ -233,11 +251,14 @@ class _Facts:
             call = self._identities.following(extended, places.uses()) if self._follows else extended
         closure = places.closure
         try:
-            with tracing(), closure.watching(may_peel=call.repeats and not _compat.is_tracing()):
+            with tracing(), closure.watching(may_peel=call.repeats and not _compat.is_tracing()) as ran:
                 if self._capture is None:
                     scope = Scope(closure.names if names is None else names, example, self._findings, self._varying)
                     self._capture = Capture(call, scope, functools.partial(_review, closure), self._sizes)
-                return self._capture.trace()
+                captured = self._capture.trace()
+            if ran.sees_symbol and captured is not None and any(trace.sizes for trace in captured.traces):
+                raise located(TraceError, _TELLS_SYMBOL)
+            return captured
         except BaseException:
             closure.restore()
             raise

@@ -13,6 +13,7 @@ from hopcompat._ir.sizes import example
 from hopcompat._staging import padding
 from hopcompat._staging.growth import Growth, Settles
 from hopcompat._state.types import Example
+from hopcompat._trace.session import current_session
 from hopcompat._trace.variables import Trace, Variable
 from hopcompat._trace.varying import Varying
 
@@ -31,7 +32,8 @@ class VaryingSizes:
     def __init__(self, varying: Varying, example: Example, open_size: Open | None) -> None:
         self.growth = Growth()
         self._varying, self._example, self._open = varying, example, open_size
-        self._can_pause = _compat.runs_for_real()
+        session = current_session()
+        self._can_pause = _compat.runs_for_real() or (session is not None and session.scope.varying.may_pause)
 
     def revise(self, call: Call, traces: Sequence[Trace], carries: Sequence[Variable]) -> bool:
         """Returns whether the call must be traced again."""

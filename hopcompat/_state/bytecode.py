@@ -17,6 +17,8 @@ _REFLECTIVE = frozenset(
     | {"named_children", "named_modules", "named_parameters", "named_buffers", "functionalize", "functional_call"}
 )
 _LOOKUPS = ("getattr", "hasattr")
+# The name by which code that `hopcompat.roll` has converted knows its runtime
+RUNTIME = "__roll__"
 _INTS = frozenset({"int", "Integral", "Number", "Real"})
 _FILLERS = frozenset({"PUSH_NULL", "PRECALL", "EXTENDED_ARG", "NOP"})
 _ATTRIBUTES = ("LOAD_ATTR", "LOAD_METHOD")
@@ -37,7 +39,6 @@ class Uses:
     keys: dict[str, set[object]] = field(default_factory=lambda: collections.defaultdict(set))
     escapes: set[str] = field(default_factory=set)
     int_tests: set[str] = field(default_factory=set)  # the names on each line that asks whether something is an int
-    tests_for_int: bool = False
     is_reflective: bool = False
     reads_strides: bool = False
 
@@ -109,10 +110,13 @@ def _note_load(uses: Uses, name: str, rest: Sequence[dis.Instruction]) -> None:
         uses.attributes[name].add(rest[0].argval)
 
 
+def _is_converted(uses: Uses) -> bool:
+    return RUNTIME in uses.names
+
+
 def _arguments(rest: Sequence[dis.Instruction], uses: Uses) -> Sequence[dis.Instruction]:
     """What follows the load of a function. Converted code passes each function through `reach` first."""
-    is_converted = not uses.names.isdisjoint(("reach", "statement"))
-    return rest[1:] if is_converted and rest and rest[0].opname in _CALLS and rest[0].arg == 1 else rest
+    return rest[1:] if _is_converted(uses) and rest and rest[0].opname in _CALLS and rest[0].arg == 1 else rest
 
 
 def _names_its_attribute(arguments: Sequence[dis.Instruction]) -> bool:
@@ -130,8 +134,9 @@ def _is_constant_argument(rest: Sequence[dis.Instruction], earlier: int) -> bool
 
 def _note_int_tests(uses: Uses, code: CodeType, steps: Sequence[dis.Instruction]) -> None:
     has_pattern = any(step.opname == "MATCH_CLASS" for step in steps)
-    uses.tests_for_int = bool(uses.names & _INTS) and (has_pattern or bool(uses.names & {"isinstance", "type"}))
-    if not uses.tests_for_int:
+    # In converted code these two take a symbolic size for an int.
+    tests = set() if _is_converted(uses) else uses.names & {"isinstance", "type"}
+    if not (uses.names & _INTS and (has_pattern or tests)):
         return
     lines = {offset: line for start, end, line in code.co_lines() for offset in range(start, end, 2)}
     by_line: dict[int | None, set[str]] = collections.defaultdict(set)
@@ -139,7 +144,7 @@ def _note_int_tests(uses: Uses, code: CodeType, steps: Sequence[dis.Instruction]
         named = step.argval if isinstance(step.argval, tuple) and "FAST" in step.opname else [step.argval]
         by_line[lines[step.offset]].update(name for name in named if isinstance(name, str))
     for names in by_line.values():
-        if has_pattern or (names & _INTS and names & {"isinstance", "type"}):
+        if has_pattern or (names & _INTS and names & tests):
             uses.int_tests |= names
 
 

@@ -89,7 +89,7 @@ class Footprint:
         self.sets_any_name |= not uses.names.isdisjoint(_SETS_ANY_NAME if is_users else ["setattr"])
         if is_users:
             self.uses.is_reflective |= uses.is_reflective
-            self.uses.tests_for_int |= uses.tests_for_int
+            self.uses.int_tests |= uses.int_tests
             self.uses.reads_strides |= uses.reads_strides
             self.sees_symbol |= not _SIZES.isdisjoint(uses.int_tests)
         if self.on_code is not None:
@@ -304,6 +304,7 @@ class _Watcher:
 def _check_int_tests(frame: FrameType) -> None:
     if tested := uses_of(frame.f_code).int_tests:
         values: list[Any] = [frame.f_locals.get(name) for name in tested]
+        values = [[*value.values()] if type(value) is dict else value for value in values]
         items = [item for value in values for item in (value if type(value) in (tuple, list, torch.Size) else [value])]
         for footprint in _thread.footprints:
             footprint.sees_symbol |= any(type(item) is torch.SymInt for item in items)

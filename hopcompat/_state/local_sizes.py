@@ -40,6 +40,9 @@ class Listener(Protocol):
     def decide(self, question: SymNode, example: sympy.Basic) -> sympy.Basic | None:
         """The answer to a question about local sizes, which for their examples is `example`. None raises."""
 
+    def postpone(self, question: SymNode) -> sympy.Basic | None:
+        """The answer to a question about other sizes, if its guard is to wait."""
+
 
 class _Listening(threading.local):
     listener: Listener | None = None
@@ -52,14 +55,16 @@ def table(shape_env: ShapeEnv | None) -> Mapping[sympy.Symbol, Local]:
     return getattr(shape_env, "local_sizes", {})
 
 
+def listen_to(shape_env: ShapeEnv) -> None:
+    symbolic.intercept(shape_env, _decide, lambda condition: _expect(shape_env, condition))
+
+
 def create(shape_env: ShapeEnv, example: int | None = None, most: Count | None = None) -> torch.SymInt:
-    if not table(shape_env):
-        vars(shape_env)["local_sizes"] = {}
-        symbolic.intercept(shape_env, _decide, lambda condition: _expect(shape_env, condition))
+    listen_to(shape_env)
     size, bound = symbolic.new_size(shape_env), None if most is None else expression(most)
     if example is None:
         example = _USUAL if bound is None else max(int(_at_examples(shape_env, bound)), 2)
-    vars(shape_env)["local_sizes"][size.node.expr] = Local(size, len(table(shape_env)), example, bound)
+    vars(shape_env).setdefault("local_sizes", {})[size.node.expr] = Local(size, len(table(shape_env)), example, bound)
     return size
 
 
@@ -139,9 +144,11 @@ def _at_examples(shape_env: ShapeEnv, value: sympy.Basic) -> sympy.Basic:
     return value.xreplace({symbol: sympy.Integer(number) for symbol, number in examples.items()})
 
 
-def _decide(question: SymNode) -> sympy.Basic | None:
+def _decide(question: SymNode, has_default: bool) -> sympy.Basic | None:
     shape_env, listener = question.shape_env, listening.listener
-    if listener is None or question.expr.free_symbols.isdisjoint(table(shape_env)):
+    if listener is not None and question.expr.free_symbols.isdisjoint(table(shape_env)):
+        return listener.postpone(question)
+    if listener is None or has_default:
         return None
     if question.pytype is bool and (answer := symbolic.is_known(shape_env, question.expr)) is not None:
         return sympy.true if answer else sympy.false

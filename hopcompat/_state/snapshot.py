@@ -91,13 +91,13 @@ class Snapshot:
         return [change for undo in self._undo for change in undo(self._writers)]
 
     @contextlib.contextmanager
-    def watching(self, may_peel: bool = False) -> Iterator[None]:
+    def watching(self, may_peel: bool = False) -> Iterator[Footprint]:
         """A body is traced in here, and a volatile call in it is refused.
 
         With `may_peel`, a body that fills a function's cache with a tensor asks for a first trip in Python.
         """
         if not self.objects:
-            yield
+            yield Footprint()
             return
         refusals: list[HopCompatError] = []
 
@@ -117,7 +117,7 @@ class Snapshot:
         self._walk()
         try:
             with footprint.recording(ran):
-                yield
+                yield ran
             if self._volatile:
                 refuse(self._volatile[0])
         finally:

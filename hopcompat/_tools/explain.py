@@ -126,8 +126,10 @@ def explain(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Explanation:
 def _traced(call: Callable[[], object], closure: Snapshot) -> tuple[list[Lowering], str]:
     """What the operators became, and a note if the trace has stopped early."""
     from hopcompat._ir import tracer
+    from hopcompat._program.sizes import Sizes
     from hopcompat._staging.capture import Capture
     from hopcompat._trace.session import Scope
+    from hopcompat._trace.varying import Varying
 
     last: dict[str, Any] = {}
 
@@ -141,9 +143,9 @@ def _traced(call: Callable[[], object], closure: Snapshot) -> tuple[list[Lowerin
 
     # Outside a loop anything goes, so only the loops' own errors count.
     try:
-        Capture(
-            Call("inline", "explain", [whole], index=torch.zeros(())), Scope(closure.names), closure.restore
-        ).trace()
+        is_fixed = any(tensor.device.type == "xla" for tensor in closure.tensors)
+        scope = Scope(closure.names, varying=Varying(Sizes().shape_env, is_allowed=not is_fixed, may_pause=True))
+        Capture(Call("inline", "explain", [whole], index=torch.zeros(())), scope, closure.restore).trace()
     except HopCompatError as error:
         if error is not last.get("refusal"):
             raise
@@ -195,7 +197,7 @@ def _sites(lowering: Lowering, depth: int, names: dict[int, str]) -> Iterator[Si
         if variable.role not in (Role.CARRY, Role.ROW, Role.REBOUND):
             role = "written" if changes else "read"
         writes = dict.fromkeys(write for trace in traces for write in trace.written.get(variable, ()))
-        like = torch.empty(variable.spec.shape, dtype=variable.spec.dtype, device="meta")
+        like = torch.empty(traces[0].given.get(variable, variable.spec).shape, dtype=variable.spec.dtype, device="meta")
         name = names.get(id(variable.source), variable.name) if variable.role is Role.CAPTURED else variable.name
         items.append(Item(role, name, describe(like).removesuffix(" on meta"), like.nbytes, tuple(writes)))
     items.sort(key=lambda item: ["carry", "xs", "written", "rebound", "read"].index(item.role))
@@ -213,10 +215,12 @@ def _how(lowering: Lowering) -> tuple[str, tuple[str, ...]]:
     """What would run the site, and the operators that it would leave to torch. Nothing is compiled."""
     from hopcompat._backends import cpp
     from hopcompat._backends.compilers import Fastest, interpreted
+    from hopcompat._ir.sizes import scopes_in
     from hopcompat._program.compiled import CompiledPart
     from hopcompat._program.sizes import Sizes
 
-    call, sizes = lowering.call, Sizes()
+    local = [size for scope in scopes_in(lowering.record) for size in scope.sizes]
+    call, sizes = lowering.call, Sizes(shapes=local[0].node.shape_env if local else None)
     part = CompiledPart(lowering.part, call.index_device, sizes, call.trips, interpreted)
     if (choice := Fastest({}).choice(part.forward_graph)) != "C++":
         return choice, ()

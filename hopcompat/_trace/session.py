@@ -162,7 +162,8 @@ class Session(Tracer):
 
     def listener(self) -> Listener:
         refuse = functools.partial(self.refuse, TraceError)
-        return Questions(self.recorder.requirements, self.ask, refuse, lambda: self.is_in_backward)
+        postponed = self.scope.varying.postponed
+        return Questions(self.recorder.requirements, self.ask, refuse, lambda: self.is_in_backward, postponed)
 
     def size_of(self, count: Tensor, most: Count | None = None, example: int | None = None) -> torch.SymInt:
         """A local size for the value of a tensor, which must be from 0 to `most`. Equal calls give one size."""

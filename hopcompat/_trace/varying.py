@@ -19,6 +19,7 @@ NEEDS_A_VALUE = (
     "The body needs the value of a size that varies, as `len(x)`, `range(n)`, `int(n)` and `x.unbind()` do.\n"
     "Write `x.shape[0]` for `len(x)`: it can do arithmetic, decide an `if`, and be a size or a slice bound."
 )
+_LARGE = sympy.Integer(1009)
 
 
 class Selects(BaseException):
@@ -31,6 +32,10 @@ class Varying:
     is_allowed: bool
     selects: bool = False  # whether `x[mask]` has its true length
     is_used: bool = False
+    may_pause: bool = False  # whether the while loops directly inside are to be traced as if they ran for real
+    # Export keeps every guard, also that of a trace which is repeated because a size turns out to vary. So those that
+    # rule out small sizes wait here for the last trace.
+    postponed: list[SymNode] | None = None
 
 
 @dataclass
@@ -41,12 +46,22 @@ class Questions:
     ask: Callable[[Tensor], bool | None]
     refuse: Callable[[str], None]
     is_in_backward: Callable[[], bool]
+    postponed: list[SymNode] | None
 
     def __post_init__(self) -> None:
         self._conditions: dict[sympy.Basic, Tensor] = {}
 
     def require(self, condition: torch.SymBool) -> None:
         self.requirements.require(condition)
+
+    def postpone(self, question: SymNode) -> sympy.Basic | None:
+        if self.postponed is None or question.pytype is not bool or question.hint is None:
+            return None
+        symbols = question.expr.free_symbols
+        if len(symbols) != 1 or bool(question.expr.xreplace(dict.fromkeys(symbols, _LARGE))) != question.hint:
+            return None
+        self.postponed.append(question)
+        return sympy.true if question.hint else sympy.false
 
     def decide(self, question: SymNode, example: sympy.Basic) -> sympy.Basic | None:
         if question.pytype is not bool:

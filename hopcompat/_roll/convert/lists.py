@@ -6,13 +6,15 @@ Each use that `Items` does not stand in for gets the real list.
 from __future__ import annotations
 
 import ast
+import copy
+from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 
 from hopcompat._roll.convert import comprehensions, syntax
 from hopcompat._roll.sites import Growing
 
 _ADDING = ("append", "insert", "extend")
-_CONSUMERS = ("stack", "cat", "concat", "concatenate", "len", "sum")
+_CONSUMERS = ("stack", "cat", "concat", "concatenate", "len", "sum", "tensor", "as_tensor")
 
 
 def _assignments(function: ast.FunctionDef) -> Iterator[tuple[str, ast.expr]]:
@@ -86,10 +88,27 @@ def _last_uses(function: ast.FunctionDef) -> set[ast.AST]:
     return last.difference(*map(ast.walk, repeated)) | set(filter(comprehensions.is_hoisted, own))
 
 
+def _handed_over(function: ast.FunctionDef) -> set[ast.AST]:
+    """The calls `outer.append(inner)` that come last in a run of statements which has every mention of `inner`."""
+    found: set[ast.AST] = set()
+    mentions = Counter(node.id for node in ast.walk(function) if isinstance(node, ast.Name))
+    for block in [function.body, *(b for node in syntax.own_nodes(function.body) for b in syntax.blocks(node) if isinstance(node, ast.stmt))]:
+        for end, statement in enumerate(block):
+            call = statement.value if isinstance(statement, ast.Expr) else None
+            if not isinstance(call, ast.Call) or (_addition(call.func) or "")[1:] != ("append",):
+                continue
+            if len(call.args) == 1 and isinstance(inner := call.args[0], ast.Name):
+                uses = [s for s in block[: end + 1] for n in ast.walk(s) if getattr(n, "id", None) == inner.id]
+                is_made_first = isinstance(uses[0], ast.Assign) and inner.id in syntax.bound(uses[:1])
+                found.update([call] if is_made_first and len(uses) == mentions[inner.id] else [])
+    return found
+
+
 class _Uses(ast.NodeTransformer):
     def __init__(self, names: set[str], assigned: set[ast.expr], function: ast.FunctionDef) -> None:
         self.names, self.assigned = names, assigned
         self._returns_items, self._last_uses = comprehensions.is_hoisted(function), _last_uses(function)
+        self._handed_over = _handed_over(function)
 
     def may_be_items(self, node: ast.AST) -> bool:
         if isinstance(node, ast.Subscript) and isinstance(node.ctx, ast.Load):
@@ -118,6 +137,11 @@ class _Uses(ast.NodeTransformer):
             node.args.insert(0, syntax.placed(ast.Constant(items in self._last_uses), node))
             node.func = syntax.placed(syntax.runtime_call("consume").func, node)
             return node
+        if isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute) and node in self._handed_over:
+            both = node.func.value, node.args[0]
+            if all(map(self.may_be_items, both)):
+                node.args = [syntax.placed(syntax.runtime_call("item_for", *map(copy.copy, both)), node)]
+                return node
         field = self._field_for_items(node)
         if field is None or not self.may_be_items(held := getattr(node, field)):
             return self.generic_visit(node)  # type: ignore[return-value]

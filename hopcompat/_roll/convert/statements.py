@@ -112,6 +112,8 @@ class _Converter:
             site.carried = tuple(sorted(assigned & (after | self._live[node].before | {shape.going})))
             site.going, site.obstacle = shape.going, shape.obstacle
             site.breaks = frozenset([shape.broke] if shape.broke else [])
+            site.latches = _latches(inside, set(site.carried) - always)
+            site.deleted = frozenset(syntax.names(*[other for other in own if isinstance(other, ast.Delete)]))
             afterwards = writes.Afterwards(self._function, node)
             site.written_later, site.changed_later = afterwards.written, afterwards.changed
             site.writes_others_later, site.with_other_names = afterwards.writes_others, afterwards.with_other_names
@@ -152,6 +154,23 @@ class _Converter:
         declarations: list[ast.stmt] = [ast.Nonlocal(sorted(shared))] if shared else []
         declarations += [ast.Global(sorted(self.globals))] if self.globals else []
         return syntax.function(syntax.fresh(stem), parameters, [*declarations, *body], like)
+
+
+def _latches(body: list[ast.stmt], names: set[str]) -> tuple[tuple[str, bool], ...]:
+    nodes = list(syntax.own_nodes(body))
+    literals = {
+        target: node.value.value
+        for node in nodes
+        if isinstance(node, ast.Assign) and isinstance(node.value, ast.Constant) and type(node.value.value) is bool
+        for target in node.targets
+    }
+    tests = [node.args[0] for node in nodes if isinstance(node, ast.Call) and syntax.is_runtime_call(node, "truth")]
+    values = {name: set[object]() for name in names & syntax.names(*tests)}
+    for node in nodes:
+        if isinstance(node, ast.Name) and node.id in values and not isinstance(node.ctx, ast.Load):
+            values[node.id].add(literals.get(node))
+    found = {name: value for name in sorted(values) for value in (True, False) if values[name] == {value}}
+    return tuple((name, value) for name, value in found.items() if not name.startswith("__"))
 
 
 def _raised(block: list[ast.stmt]) -> str | None:
