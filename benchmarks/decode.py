@@ -31,7 +31,9 @@ def decoder(is_pretrained: bool, tokens: int = TOKENS) -> Decoder:
     torch.manual_seed(0)
     sizes = {"hidden_size": 128, "intermediate_size": 352, "num_hidden_layers": 4, "num_attention_heads": 4}
     config = LlamaConfig(vocab_size=1024, num_key_value_heads=2, max_position_embeddings=LONG, **sizes)
-    model = AutoModelForCausalLM.from_pretrained(CHECKPOINT) if is_pretrained else AutoModelForCausalLM.from_config(config)
+    model = (
+        AutoModelForCausalLM.from_pretrained(CHECKPOINT) if is_pretrained else AutoModelForCausalLM.from_config(config)
+    )
     return Decoder(model, model.config.vocab_size, tokens).eval()
 
 

@@ -33,6 +33,7 @@ class Export:
 
     way: Literal["loops", "whole", "recording", "unrolled"]
     answers: dict[object, set[bool]] | None = None
+    while_loops: bool = True  # whether the program may hold any
     met: list[bool] = field(default_factory=list)  # for each rolled function that was called, whether it is strict
 
 

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import contextlib
 import copy
 import importlib
 import os
 import zipfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -81,7 +80,7 @@ def export(
     if opset_version is not None and (type(opset_version) is not int or opset_version < 1):
         fail(ArgumentError, f"`opset_version` must be a positive int, but it is {opset_version!r}.")
     args, kwargs = _compat.pytree.tree_map_only(Tensor, lambda t: t.detach() if t.requires_grad else t, (args, kwargs))
-    with _frozen(module), for_onnx():
+    with exporting.frozen(module), for_onnx():
         program = exporting.export(module, args, kwargs, dynamic_shapes=dynamic_shapes)
     program = exporting.functional(program, _decompositions(opset_version))
     _check_operators(program.graph_module)
@@ -141,19 +140,6 @@ def _onnx_ir() -> Any:
             f"ONNX export needs `{error.name}`, which is not installed.\n"
             "Run `pip install 'hopcompat[onnx]'`, or `pip install '.[onnx]'` in hopcompat's checkout.",
         )
-
-
-@contextlib.contextmanager
-def _frozen(module: Any) -> Iterator[None]:
-    """The file has no backward. Without one to allow for, a scan is exported as torch's `scan`."""
-    trained = [p for p in module.parameters() if p.requires_grad] if isinstance(module, nn.Module) else []
-    try:
-        for parameter in trained:
-            parameter.requires_grad_(False)
-        yield
-    finally:
-        for parameter in trained:
-            parameter.requires_grad_(True)
 
 
 def _decompositions(opset_version: int | None) -> dict[Any, Any]:

@@ -321,21 +321,6 @@ def test_a_view_that_the_first_trip_keeps_stays_a_view():
 
 
 @pytest.mark.parametrize("mode", MODES)
-@pytest.mark.parametrize("length", [2, 20])
-def test_a_carry_that_grows_is_sent_to_a_static_cache(mode, length):
-    xs = torch.randn(length, 3).to(DEVICE)
-    with mode(), pytest.raises(hc.CarryError, match=r"(?s)`cache` again.*static cache"):
-        hc.scan(lambda cache, x: (torch.cat([cache, x[None]]), None), xs[:0], xs)
-
-    def advised(position, cache):
-        cache[position] = xs[position]
-        return cache
-
-    with mode():
-        assert_same(hc.fori_loop(0, length, advised, torch.zeros_like(xs)), xs)
-
-
-@pytest.mark.parametrize("mode", MODES)
 def test_a_while_loop_keeps_a_tensor_s_type(mode):
     with mode(), pytest.raises(hc.CarryError, match=r"before: None\s+after:  int64"):
         hc.while_loop(lambda i, h: i < 2, lambda i, h: (i + 1, i), (torch.tensor(0).to(DEVICE), None))
@@ -357,7 +342,7 @@ NUMBERS = {
     "zero": (lambda n, x: x + 1 / (n - 2), ZeroDivisionError, "division by zero"),
     "negative power": (lambda n, x: x * 2**-n, hc.HopCompatError, "base a float"),
     "slice": (lambda n, x: x[n : n + 2].sum(), hc.HopCompatError, "outside its tensor"),
-    "prefix": (lambda n, x: x[:n].sum(), hc.TraceError, "mask"),
+    "step": (lambda n, x: x[:: n + 1].sum(), hc.TraceError, "mask"),
     "list": (lambda n, x: [x, x, x, -x, x][n], hc.TraceError, "torch.stack"),
     "key": (lambda n, x: x * {2: 3}.get(n, 1), hc.TraceError, "a key"),
     "name": (lambda n, x: x * len(f"{n}"), hc.TraceError, "a string"),

@@ -216,8 +216,8 @@ def test_past_the_limit_the_error_names_the_line():
 
 
 def test_sides_that_return_different_things():
-    with hc.lowered(), pytest.raises(hc.CarryError, match=r"(?s)`if` on a tensor.*float32\[2\].*float32\[1\]"):
-        hc.map(lambda x: x if x[0] > 0 else x[:1], torch.randn(3, 2).to(DEVICE))
+    with hc.lowered(), pytest.raises(hc.CarryError, match=r"(?s)`if` on a tensor.*float32\[2\].*float32\[1, 2\]"):
+        hc.map(lambda x: x if x[0] > 0 else x[None], torch.randn(3, 2).to(DEVICE))
 
 
 class Refusal(LookupError):

@@ -353,8 +353,8 @@ REFUSED = {
     "cond_fn returns 0": (lambda x: hc.while_loop(lambda h: 0, torch.sin, (x,)), "one boolean"),
     "list for a tuple": (lambda x: hc.while_loop(lambda p: p[0].sum() > 99, lambda p: ([*p],), ((x, x),)), "structure"),
     "item": (lambda x: repeat(lambda i, h: h + x[i.item()], x), "reads the value"),
-    "masked_select": (lambda x: repeat(lambda i, h: h + h.masked_select(h > 0).sum(), x), "depends on the data"),
-    "shapes of branches": (lambda x: hc.cond(x.sum() > 0, lambda: x[1:], lambda: x), "different things"),
+    "unique": (lambda x: repeat(lambda i, h: h + h.unique().sum(), x), "depends on the data"),
+    "ranks of branches": (lambda x: hc.cond(x.sum() > 0, lambda: x[0], lambda: x), "different things"),
     "map writes its slice": (lambda x: hc.map(lambda row: row.add_(1), x), "writes to `xs`"),
     "functionalize": (lambda x: torch.func.functionalize(hc.map)(torch.sin, x.cpu()), "`torch.func` transform"),
 }

@@ -51,7 +51,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     decoder = Decoder(model, tokenizer.eos_token_id, options.max_new_tokens).eval()
     expected = decoder.reference(ids, mask)
     print(*map(repr, tokenizer.batch_decode(expected, skip_special_tokens=True)), sep="\n", flush=True)
-    functions: dict[str, Function] = {"generate": decoder.reference, "compile": hc.compile(hc.roll(decoder, strict=True))}
+    functions: dict[str, Function] = {
+        "generate": decoder.reference,
+        "compile": hc.compile(hc.roll(decoder, strict=True)),
+    }
     if options.onnx:
         functions["onnx"] = through_onnx(decoder, options.onnx)
     status = 0

@@ -17,14 +17,14 @@ class Environment:
     """Symbols of at least 2, and what tracing has assumed about them."""
 
     def __init__(self, shapes: ShapeEnv | None = None) -> None:
-        self._shapes = shapes or ShapeEnv()
-        self.mode = FakeTensorMode(shape_env=self._shapes)
+        self.shapes = shapes or ShapeEnv()
+        self.mode = FakeTensorMode(shape_env=self.shapes)
         self.symbols: dict[Any, torch.SymInt] = {}  # by sympy's symbol
 
     def symbol(self, example: int) -> torch.SymInt:
         source = ConstantSource(f"size{len(self.symbols)}")
-        symbol = self._shapes.create_symbol(example, source, DimDynamic.DYNAMIC)
-        number: Any = self._shapes.create_symintnode(symbol, hint=example, source=source)
+        symbol = self.shapes.create_symbol(example, source, DimDynamic.DYNAMIC)
+        number: Any = self.shapes.create_symintnode(symbol, hint=example, source=source)
         self.symbols[symbol] = number
         return number
 
@@ -34,11 +34,11 @@ class Environment:
 
     def assumptions(self) -> str:
         """An expression for `holds`."""
-        return self._shapes.produce_guards_expression(list(self.symbols.values())) or "True"
+        return self.shapes.produce_guards_expression(list(self.symbols.values())) or "True"
 
     def test(self) -> Callable[[Sequence[int]], bool]:
         """Whether what has been assumed so far holds for these values of the symbols."""
         return functools.partial(self.holds, self.assumptions())
 
     def holds(self, assumptions: str, values: Sequence[int]) -> bool:
-        return bool(self._shapes.evaluate_guards_expression(assumptions, values))
+        return bool(self.shapes.evaluate_guards_expression(assumptions, values))

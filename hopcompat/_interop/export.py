@@ -7,7 +7,8 @@ import copy
 import functools
 import time
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -30,7 +31,12 @@ _PROPERTIES: Any = Tensor
 
 
 def export(
-    module: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any] | None = None, *, dynamic_shapes: Any = None
+    module: nn.Module,
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    dynamic_shapes: Any = None,
+    while_loops: bool = True,
 ) -> ExportedProgram:
     """`torch.export.export`, also for the stateful models that it gets wrong.
 
@@ -42,43 +48,59 @@ def export(
         args: Example positional arguments.
         kwargs: Example keyword arguments.
         dynamic_shapes: As for `torch.export.export`.
+        while_loops: False is for a runtime without `while_loop`, such as ExecuTorch. Each loop then needs a bound, and
+            becomes a `scan` that skips the trips after its end. The program's parameters do not require grad.
     """
     if not isinstance(module, nn.Module):
         fail(ArgumentError, f"`module` is a {describe(module)}. Call it from the `forward` of an `nn.Module`.")
     if not isinstance(args, (tuple, list)):
         fail(ArgumentError, f"`args` must be a tuple, but it is a {describe(args)}. Write `(x,)` for one argument.")
     export_once = functools.partial(_export, module, tuple(args), dict(kwargs or {}), dynamic_shapes)
-    with _context.setting(export=(first := _context.Export("loops"))):
+    first = _context.Export("loops", while_loops=while_loops)
+    with _context.setting(export=first), contextlib.nullcontext() if while_loops else frozen(module):
         try:
             return export_once()
         except Exception as error:
             if not first.met or isinstance(error, Warning):
                 raise
-            if (program := _in_other_ways(export_once, (module, args, kwargs or {}), error, any(first.met))) is None:
+            if (program := _in_other_ways(export_once, (module, args, kwargs or {}), error, first)) is None:
                 raise
             return program
+
+
+@contextlib.contextmanager
+def frozen(module: object) -> Iterator[None]:
+    """Without a backward to allow for, a scan is exported as torch's `scan`."""
+    trained = [p for p in module.parameters() if p.requires_grad] if isinstance(module, nn.Module) else []
+    try:
+        for parameter in trained:
+            parameter.requires_grad_(False)
+        yield
+    finally:
+        for parameter in trained:
+            parameter.requires_grad_(True)
 
 
 def _in_other_ways(
     export_once: Callable[[], ExportedProgram],
     example: tuple[nn.Module, Sequence[object], Mapping[str, object]],
     error: Exception,
-    is_strict: bool,
+    first: _context.Export,
 ) -> ExportedProgram | None:
     """For a rolled model that has failed with `error`. None if it fails in those too."""
     from hopcompat._interop.export_validation import answers_on
 
     if isinstance(error, TraceError) and error.__cause__ is not None:  # Code outside the loops has needed a value.
         try:
-            with _context.setting(export=_context.Export("whole")):
+            with _context.setting(export=replace(first, way="whole")):
                 return export_once()
         except Exception as other:
             error.args = (f"{error}\nAs one body, the rolled function cannot be traced either: {other}",)
-        with _context.setting(export=_context.Export("loops", answers_on(*example))), contextlib.suppress(TraceError):
+        with _context.setting(export=replace(first, answers=answers_on(*example))), contextlib.suppress(TraceError):
             return export_once()
     program = None
-    if not is_strict:
-        with _context.setting(export=_context.Export("unrolled")), contextlib.suppress(Exception):
+    if not any(first.met):
+        with _context.setting(export=replace(first, way="unrolled")), contextlib.suppress(Exception):
             program = export_once()
     if program is not None:
         warn(f"The loops stay Python loops, and the exported program holds each of their trips.\n{error}")

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.fx import Graph, Node
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.fx.node import map_aggregate
 
 from hopcompat import _compat
@@ -51,6 +52,8 @@ _SCATTERS = (aten.select_scatter, aten.slice_scatter, aten.diagonal_scatter)
 
 
 class Recorder(FakeTensorMode):
+    shape_env: ShapeEnv | None
+
     def __init__(self, shape_env: Any, hoist: Callable[[Tensor], Node]) -> None:
         """`hoist` makes an input of a real tensor, such as the result of `torch.tensor([1, 2])`."""
         super().__init__(shape_env=shape_env, allow_non_fake_inputs=True)

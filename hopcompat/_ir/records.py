@@ -56,6 +56,7 @@ class Loop(_Remembers):
     xs: int = 0
     unroll: int = 1  # steps to a trip; a hint for speed that changes no result
     checkpoints: int | None = None  # how many states a backward of it may keep
+    most_trips: Size | int | None = None  # after which the first carry is sure to be false, if that is known
 
     @property
     def graphs(self) -> tuple[Graph, ...]:
@@ -78,9 +79,9 @@ class Requirement(NamedTuple):
     @property
     def message(self) -> str:
         return (
-            f"The code at {self.line} has met sizes that its trace does not allow for. A size that varies must match "
-            "the sizes that it is combined with, and is neither broadcast nor squeezed when it is 1.\n"
-            "Use `expand` or `reshape` there."
+            f"The code at {self.line} has met a size that it does not allow for. A size that varies must be large "
+            "enough for its indices and reductions, and match the sizes that it is combined with.\n"
+            "It is neither broadcast nor squeezed when it is 1: use `expand` or `reshape` for that."
         )
 
 

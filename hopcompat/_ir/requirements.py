@@ -42,6 +42,7 @@ class Requirements:
             if _normal(condition) in self._found:
                 return answer
         count = len(self._found)
+        assert question.shape_env is not None
         self.require(question.shape_env.create_symboolnode(question.expr if example else ~question.expr))
         self.guessed += list(self._found.values())[count:]
         return example

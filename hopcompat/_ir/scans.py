@@ -7,10 +7,12 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.fx import Node
+from torch.fx import Graph, Node
 
+from hopcompat._ir.editing import call, call_record, placeholder
 from hopcompat._ir.evaluate import evaluate
-from hopcompat._ir.records import Loop, Spec, counter_device, inputs, outputs, result_specs, spec
+from hopcompat._ir.passes import extract
+from hopcompat._ir.records import Branch, Loop, Spec, counter_device, inputs, outputs, result_specs, spec
 from hopcompat._ir.tracer import call_in_trace, trace_pure
 
 aten = torch.ops.aten
@@ -42,6 +44,19 @@ def counted(scan: Loop, operands: Sequence[Spec]) -> Counted:
 
     (step,), _ = trace_pure([trip], [counter, *stacks, *operands])
     return Counted(Loop(step, 1 + len(stacks) + n), counter, stacks)
+
+
+def skipping(loop: Loop) -> Loop:
+    """A while loop as a scan over one more operand, of int64 rows. The steps after its end do nothing."""
+    graph, given = Graph(), inputs(loop.step)
+    arguments = [placeholder(graph, spec(node)) for node in given]
+    with graph.inserting_after(arguments[loop.carries - 1]):
+        placeholder(graph, index := spec(given[0])._replace(dtype=torch.int64))
+    choice = call(graph, index, aten._to_copy.default, arguments[0])
+    choice.kwargs = {"dtype": torch.int64}
+    sides = Branch((extract(loop.step, given, given[: loop.carries]), loop.step))
+    graph.output(call_record(graph, sides, [choice, *arguments], [*map(spec, given[: loop.carries])]))
+    return Loop(graph, loop.carries, xs=1)
 
 
 def row_lookups(scan: Loop) -> dict[Node, tuple[int, int]]:

@@ -14,7 +14,7 @@ from torch.fx.node import map_aggregate
 from hopcompat import _compat
 from hopcompat._compat.symbolic import assume
 from hopcompat._errors import AssumptionError, TraceError, fail
-from hopcompat._ir.records import Count, Record, Size, Sized, Spec, all_nodes
+from hopcompat._ir.records import Count, Loop, Record, Size, Sized, Spec, all_nodes
 from hopcompat._state import local_sizes
 
 # sympy symbol -> the number, real or symbolic, that stands for it
@@ -34,6 +34,8 @@ def symbols(record: Record, operands: Sequence[Tensor]) -> Symbols:
     for node in all_nodes(record):
         sizes.extend(node.meta["spec"].shape if "spec" in node.meta else ())
         map_aggregate((node.args, node.kwargs), lambda a: sizes.append(a.value) if isinstance(a, Size) else None)
+    loops = [record, *(node.meta.get("record") for node in all_nodes(record))]
+    sizes += [loop.most_trips.value for loop in loops if isinstance(loop, Loop) and isinstance(loop.most_trips, Size)]
     bound = set()
     for scope in scopes_in(record):
         bound.update(scope.symbols)

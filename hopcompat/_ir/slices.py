@@ -100,7 +100,8 @@ def selected(known: Known, shape: Sequence[Count], dim: int, index: Count) -> Pa
     return Part(dim % len(shape), position, 1, is_single=True)
 
 
-READS = {aten.slice.Tensor: sliced, aten.slice_copy.Tensor: sliced, aten.select.int: selected}
-READS[aten.select_copy.int] = selected
-WRITES = {aten.slice_scatter.default: sliced, aten.select_scatter.default: selected}
-GRADIENTS = {aten.slice_backward.default: sliced, aten.select_backward.default: selected}
+_Table = dict[object, Callable[..., Part | None]]
+READS: _Table = {aten.slice.Tensor: sliced, aten.slice_copy.Tensor: sliced}
+READS |= {aten.select.int: selected, aten.select_copy.int: selected}
+WRITES: _Table = {aten.slice_scatter.default: sliced, aten.select_scatter.default: selected}
+GRADIENTS: _Table = {aten.slice_backward.default: sliced, aten.select_backward.default: selected}

@@ -5,12 +5,12 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Callable
 from functools import cache, partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 from torch.fx import Graph
-from torch.fx.node import map_aggregate
+from torch.fx.node import Argument, map_aggregate
 
 from hopcompat._ir.marks import Custom
 from hopcompat._ir.records import Record, Size, Sized, with_graphs
@@ -32,9 +32,9 @@ def specialized(graph: Graph, values: Symbols) -> Graph:
     return new
 
 
-def _argument(values: Symbols, argument: object) -> object:
+def _argument(values: Symbols, argument: Argument) -> Argument:
     value = resolve(values, argument)
-    return Size(value) if isinstance(value, (torch.SymInt, torch.SymFloat, torch.SymBool)) else value
+    return cast(Argument, Size(value)) if isinstance(value, (torch.SymInt, torch.SymFloat, torch.SymBool)) else value
 
 
 def _rule(rule: Custom, values: Symbols) -> Custom:

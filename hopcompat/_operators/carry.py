@@ -11,7 +11,7 @@ from torch import Tensor
 from hopcompat import _trees
 from hopcompat._call import Tree
 from hopcompat._compat import pytree
-from hopcompat._errors import GROWS, CarryError, Peel, describe, fail
+from hopcompat._errors import FIXED_SIZES, GROWS, CarryError, Peel, describe, fail
 from hopcompat._operators import values
 from hopcompat._results import same_type, sketch
 from hopcompat._trees import leaf_names, leaves_like
@@ -99,6 +99,15 @@ class Carry:
             other._as_given = self._as_given
         return other
 
+    def is_widened_by(self, parts: tuple[Tree, ...]) -> bool:
+        pairs = zip(self._leaves, self._leaves_of(parts) or (), self._as_given)
+        return any(
+            [
+                isinstance(given, Tensor) and isinstance(new, Tensor) and is_widened(old, new)
+                for old, new, given in pairs
+            ]
+        )
+
     def _keeps(self, leaves: list[Any] | None, any_sizes: bool = False) -> bool:
         return leaves is not None and all([same_type(old, new, any_sizes) for old, new in zip(self._leaves, leaves)])
 
@@ -155,21 +164,32 @@ class Carry:
     def _problem(self, name: str, old: object, new: object) -> str:
         if not isinstance(old, Tensor) or not isinstance(new, Tensor):
             fix = "Start it as a tensor, and return a tensor of the same type."
+        elif old.dim() != new.dim():
+            fix = "Give it back with the dimensions that it had, or start it with those that it gets."
+        elif is_widened(old, new) and name not in self._changed:
+            fix = (
+                f"Broadcasting widens it: start it at its full size, `{name}.expand({', '.join(map(str, new.shape))})`."
+            )
         elif old.shape != new.shape:
-            fix = GROWS if name in self._changed else "Start it at its full size, and write into it: `out[i] = value`."
+            fix = f"{FIXED_SIZES} {GROWS}"
         elif old.dtype != new.dtype:
             fix = f"Cast it back in the body, `{name}.to({old.dtype})`, or start it as {new.dtype}."
         else:
             fix = f"Move it back in the body, `{name}.to('{old.device}')`, or start it on {new.device}."
         return (
             f"{self._body} changed the carry `{name}`{' again' if name in self._changed else ''}.\n"
-            f"  before: {describe(old)}\n  after:  {describe(new)}\nA carry keeps its shape, dtype and device. {fix}"
+            f"  before: {describe(old)}\n  after:  {describe(new)}\n"
+            f"A carry keeps its dtype, its device and its number of dimensions. {fix}"
         )
 
 
 def is_widened(old: Tensor, new: Tensor) -> bool:
     """Whether broadcasting may be what has made `new` of `old`."""
-    return old.shape != new.shape and all([before in (1, after) for before, after in zip(old.shape, new.shape)])
+    return (
+        old.dim() == new.dim()
+        and old.shape != new.shape
+        and all([before in (1, after) for before, after in zip(old.shape, new.shape)])
+    )
 
 
 def _sizes_may_vary() -> bool:

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from hopcompat import _compat, _context
 from hopcompat._call import Request
-from hopcompat._errors import StateError, fail
+from hopcompat._errors import CarryError, StateError, fail
 
 if TYPE_CHECKING:
     from hopcompat._program.guard import Guard
@@ -44,6 +44,12 @@ def explain_write_to_xs(request: Request) -> None:
     from hopcompat._staging.aliasing import WritesRow
 
     if isinstance(refusal := _refusal(request), WritesRow):
+        raise refusal
+
+
+def refuse_broadcast(request: Request) -> None:
+    """A size of 1 has become another. A trace tells a `cat` from a broadcast, which is a mistake."""
+    if isinstance(refusal := _refusal(request), CarryError) and "Broadcasting widens" in str(refusal):
         raise refusal
 
 

@@ -26,7 +26,7 @@ from hopcompat._operators import values
 from hopcompat._operators.branches import cond
 from hopcompat._operators.carry import Carry
 from hopcompat._operators.matching import matcher
-from hopcompat._operators.mutation_check import Start
+from hopcompat._operators.mutation_check import Start, refuse_broadcast
 from hopcompat._operators.peeling import Peeling
 from hopcompat._operators.routing import device_of, differs_by_lane, lower, lowers, operator
 
@@ -71,7 +71,7 @@ def while_loop(
 
     Args:
         cond_fn: Returns one boolean.
-        body_fn: Returns the carries, with their structure, shapes, dtypes and devices. A single one may be bare.
+        body_fn: Returns the carries, with their structure, dtypes and devices. A single one may be bare.
         carried_inputs: A tuple of pytrees of tensors and numbers. Numbers become 0-d tensors.
         max_steps: It is an error if `cond_fn` still holds after this many trips.
         checkpoints: Keep at most this many states for backward, and recompute the others.
@@ -215,6 +215,8 @@ class While:
             if trips == 1:
                 start.check()
             if not matches(parts, []):
+                if carry.is_widened_by(parts):
+                    refuse_broadcast(replace(self, carry=carry)._request())
                 carry = carry.following(parts)
                 parts, matches = carry.pack(carry.tensors), matcher(carry.initial)
         return replace(self, carry=carry.following(parts), done=trips, answer=wanted).run()

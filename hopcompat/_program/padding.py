@@ -14,6 +14,7 @@ from hopcompat import _compat
 from hopcompat._compat.symbolic import assume
 from hopcompat._ir.records import Count
 from hopcompat._ir.slices import Part
+from hopcompat._state.numbers import as_tensor
 from hopcompat._trace.session import current_session
 
 aten = torch.ops.aten
@@ -46,7 +47,7 @@ class Padding:
         for position, extents in self.extents.items() if self.repeats else ():
             for dim, base, count, most, _ in extents:
                 tensor, least = operands[position], resolve(base)
-                operands[count] = torch.scalar_tensor(tensor.shape[dim] - least, dtype=torch.int64, device="cpu")
+                operands[count] = as_tensor(tensor.shape[dim] - least, torch.device("cpu"))
                 operands[position] = _padded(tensor, dim, least + resolve(most))
         return operands
 
@@ -79,4 +80,6 @@ def _value(count: Tensor, most: Count) -> Count:
         return session.size_of(count, most)
     value: Count = count.item()  # type: ignore[assignment]
     assume(value >= 0, "A size is negative.")
+    if isinstance(most, int):
+        assume(value <= most, "A size exceeds its buffer.")
     return value

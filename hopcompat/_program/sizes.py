@@ -86,7 +86,7 @@ class Sizes:
         return True
 
     def shape_env(self) -> ShapeEnv:
-        return self._environment.mode.shape_env
+        return self._environment.shapes
 
     def open_numbers(self, closure: Snapshot, history: History) -> None:
         """The same for Python ints, such as a batch size that the body closes over."""

@@ -15,7 +15,7 @@ from hopcompat._call import Call, Tree
 from hopcompat._errors import user_line
 from hopcompat._ir import cotangents, tracer
 from hopcompat._ir.notes import marked_record
-from hopcompat._ir.records import Branch, Loop, Record, Spec
+from hopcompat._ir.records import Branch, Loop, Record, Size, Spec
 from hopcompat._program.joins import joined
 from hopcompat._program.padding import Extent, Padding
 from hopcompat._program.program import Arguments, Input, Part, Program
@@ -155,6 +155,12 @@ class _Cutter:
             )
         return self._inputs[variable]
 
+    def _most_trips(self) -> Size | int | None:
+        """Only an export without while loops needs it."""
+        export, padded = _context.switches.export, self._captured.padded
+        most = self._call.most_trips if padded is None or padded.wanted is None else padded.trips
+        return None if export is None or export.while_loops else Size(most) if isinstance(most, torch.SymInt) else most
+
     def _part(self, traces: list[Trace], repeats: bool, reports: bool = True) -> Part | None:
         call, variables = self._call, self._variables
         changed = [variable for variable in variables if any(variable in trace.outputs for trace in traces)]
@@ -183,7 +189,9 @@ class _Cutter:
 
         graphs = tuple(trace.forward(inputs, outputs) for trace in traces)
         record: Record = (
-            Loop(graphs[0], len(carried), len(rows), call.unroll, call.checkpoints) if repeats else Branch(graphs)
+            Loop(graphs[0], len(carried), len(rows), call.unroll, call.checkpoints, self._most_trips())
+            if repeats
+            else Branch(graphs)
         )
         plan, has_items = None, False
         if differentiable and not _context.switches.transformed:

@@ -132,11 +132,9 @@ def as_segment(part: object, name: str, device: torch.device) -> Segment:
 def as_output(part: object, name: str, device: torch.device) -> Segment:
     """The same, with shapes that are the same on every trip."""
     segment = as_segment(part if type(part) is Segment else ragged.with_fixed_shapes(part), name, device)
-    if (most := ragged.largest(length := segment.padded.tensors[0].shape[0])) is None:
+    if (most := ragged.largest(segment.padded.tensors[0].shape[0])) is None:
         return segment
-    is_item = (
-        torch.arange(most, device=device) < length if segment.mask is None else ragged.padded(segment.mask, 0, most)
-    )
+    is_item = ragged.padded(mask_of(segment), 0, most)
     return Segment(segment.padded.map(lambda rows: ragged.padded(rows, 0, most)), is_item)
 
 
@@ -326,7 +324,7 @@ class Recording(Items):
         name = self._growing.name
         raise Unrollable(
             f"It reads the list `{name}` while that grows. Read only `len({name})` and its newest items, or write the "
-            "items into a tensor of the full size."
+            f"items into a tensor of the full size. Where sizes can vary, `torch.stack({name})` will do too."
         )
 
     def add(self, segments: Sequence[Any], at_front: bool, newest: Sequence[Any], count: Any) -> None:

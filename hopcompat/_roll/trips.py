@@ -13,6 +13,7 @@ from torch import Tensor
 
 from hopcompat import _compat
 from hopcompat._call import References, Use
+from hopcompat._errors import FIXED_SIZES, GROWS
 from hopcompat._roll import aliases, objects, outcomes, surroundings, wrappers, zeros
 from hopcompat._roll.branches import choose
 from hopcompat._roll.eager import eager_trip
@@ -216,9 +217,10 @@ class Trip:
             raise Differs(f"It deletes `{name}`, which is read later.")
         new = variables.pack(name, after[name])
         if new.form != old.form or old.type.join(new.type, any_sizes=sizes_may_vary()) is None:
+            only_grows = new.form == old.form and old.type.join(new.type, any_sizes=True) is not None
             raise Differs(
                 f"`{shown(name)}` keeps changing its type.\n  before a trip: {old.type}\n  after it:      {new.type}\n"
-                "Start it at its final type and size, and write into it: `out[t] = value`."
+                + (f"{FIXED_SIZES} {GROWS}" if only_grows else "Start it at the type and rank that it is to have.")
             )
         if self.may_collect and old.type.join(new.type) is None:
             raise Collects(f"`{shown(name)}` would be copied on every trip, since a trip may be skipped.")

@@ -31,6 +31,7 @@ from hopcompat._staging.padding import Padded
 from hopcompat._staging.starts import check_indexed_starts
 from hopcompat._staging.varying_sizes import VaryingSizes
 from hopcompat._state import local_sizes
+from hopcompat._state.numbers import as_tensor
 from hopcompat._trace import constants, xla
 from hopcompat._trace.calls import Calls
 from hopcompat._trace.data_branches import BranchPath
@@ -188,8 +189,7 @@ def _stopping(function: Function, session: Session) -> Function:
 def _assert_requirements(session: Session) -> None:
     """ONNX drops the conditions on sizes that the other back ends check."""
     for required in list(session.recorder.requirements) if is_for_onnx() else ():
-        holds = torch.scalar_tensor(required.condition.value, dtype=torch.bool, device="cpu")
-        session.check(holds, Failure(required.message))
+        session.check(as_tensor(required.condition.value, torch.device("cpu")), Failure(required.message))
 
 
 def _check_later_trips(first: _FunctionTrace, carries: list[Variable], run_again: Callable[[], _FunctionTrace]) -> None:

@@ -122,12 +122,14 @@ def _iterate(call: Call, setting: Setting, outlines: Outlines | None) -> Settled
             facts = _Facts(call, setting, varying, None, facts.root)
         except Exception as error:
             if varying.is_allowed and varying.is_used and _may_come_from_sizes(error):
-                failure = None if isinstance(error, Settles) else str(error)
+                failure = None if isinstance(error, Settles) else (isinstance(error, TraceError), str(error))
                 varying.is_allowed = varying.selects = False
                 facts = _Facts(call, setting, varying, outlines and outlines.afresh())
                 continue
-            if failure is not None and error.args and type(error).__module__.startswith("hopcompat."):
-                error.args = (f"{failure}\nWith fixed sizes: {error.args[0]}", *error.args[1:])
+            if failure is not None and error.args and _is_ours(error):
+                is_explained, cause = failure
+                message = cause if is_explained else f"{error.args[0]}\nWith sizes that vary, its trace fails: {cause}"
+                error.args = (message, *error.args[1:])
             if call.first_trip is None or not isinstance(error, HopCompatError) or error.peel is not Peel.TRACED:
                 raise
             trip = [call.first_trip]
@@ -146,13 +148,14 @@ def _guard(call: Call, postponed: list[SymNode], earlier: int) -> None:
 
 def _varying(call: Call, setting: Setting) -> Varying:
     """XLA needs fixed shapes, Dynamo has fixed them already, and the layers of a stack are compared by theirs."""
+    is_stack = call.label == "scan_layers"
     if (session := current_session()) is not None:
         outer = session.scope.varying
-        return Varying(outer.environment, outer.is_allowed and call.capture is None, outer.selects, postponed=outer.postponed)
+        return Varying(outer.environment, outer.is_allowed and not is_stack, outer.selects, postponed=outer.postponed)
     mode = _compat.fake_mode()
     devices = {call.index_device.type, *(tensor.device.type for tensor in (*call.carry, *call.xs))}
     is_fixed = ("xla" in devices and not _compat.is_exporting()) or setting.names is not None or _compat.is_compiling()
-    is_allowed = not is_fixed and call.capture is None and (mode is None or mode.shape_env is not None)
+    is_allowed = not is_fixed and not is_stack and (mode is None or mode.shape_env is not None)
     if mode is None or not is_allowed or not _compat.is_exporting():
         return Varying(setting.environment if mode is None else lambda: mode.shape_env, is_allowed)
     local_sizes.listen_to(mode.shape_env)
@@ -161,8 +164,11 @@ def _varying(call: Call, setting: Setting) -> Varying:
 
 def _may_come_from_sizes(error: Exception) -> bool:
     """Our other errors are about the body itself, and whoever has asked for the call may know a cure."""
-    is_ours = type(error).__module__.startswith("hopcompat.")
-    return isinstance(error, (Settles, TraceError)) or not (is_ours or isinstance(error, Warning))
+    return isinstance(error, (Settles, TraceError)) or not (_is_ours(error) or isinstance(error, Warning))
+
+
+def _is_ours(error: Exception) -> bool:
+    return type(error).__module__.startswith("hopcompat.")
 
 
 @dataclasses.dataclass
@@ -215,7 +221,8 @@ class _Facts:
             self._revised(is_final=False)
         except (Exception, Unanswered):
             raise _Lost from None
-        self.root.scouts = self._capture is None and not self._sizes.growth.groups  # It has found new places.
+        has_new_places = self._capture is None and not self._sizes.growth.groups
+        self.root.scouts, self._capture = has_new_places, None
         return None
 
     def _revised(self, is_final: bool) -> Settled | None:

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import contextlib
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -102,7 +102,7 @@ class Growth:
     def revise(self, trace: Trace, carries: Sequence[Variable], environment: Callable[[], ShapeEnv]) -> bool:
         """Returns whether the step must be traced again."""
         known = {axis: group for group in self.groups for axis in group.axes}
-        parts: dict[Hashable, list[Axis]] = defaultdict(list)
+        parts: dict[tuple[Group | None, sympy.Expr], list[Axis]] = defaultdict(list)
         for position, carry in enumerate(carries):
             given, made = trace.inputs[carry], trace.outputs.get(carry, trace.inputs[carry])
             for dim, (old, new) in enumerate(zip(spec(given).shape, spec(made).shape)):
@@ -115,7 +115,7 @@ class Growth:
                 parts[group, expression(new) - expression(old)].append(Axis(position, dim))
         groups = [
             found
-            for (group, step), axes in parts.items()  # type: ignore[misc]
+            for (group, step), axes in parts.items()
             for found in self._lowered(group, axes, step, carries, environment())
         ]
         before, self.groups = self.groups, groups

@@ -105,6 +105,11 @@ def bound(
     return result
 
 
+def fixed_bound(size: torch.SymInt) -> int | None:
+    most = bound(size.node.shape_env, size.node.expr, upper=True)
+    return int(most) if most is not None and most.is_Integer else None
+
+
 def _without(shape_env: ShapeEnv, value: sympy.Expr, symbol: sympy.Symbol, upper: bool) -> sympy.Expr | None:
     if not value.has(symbol):
         return value
@@ -146,6 +151,7 @@ def _at_examples(shape_env: ShapeEnv, value: sympy.Basic) -> sympy.Basic:
 
 def _decide(question: SymNode, has_default: bool) -> sympy.Basic | None:
     shape_env, listener = question.shape_env, listening.listener
+    assert shape_env is not None
     if listener is not None and question.expr.free_symbols.isdisjoint(table(shape_env)):
         return listener.postpone(question)
     if listener is None or has_default:

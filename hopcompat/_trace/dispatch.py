@@ -13,7 +13,7 @@ from hopcompat._assertions import Failure
 from hopcompat._compat import TorchDispatchMode
 from hopcompat._compat.distributed import COLLECTIVE_NAMESPACES
 from hopcompat._compat.symbolic import new_symbols_forgotten
-from hopcompat._errors import StateError, TraceError, describe, user_line
+from hopcompat._errors import FIXED_SIZES, StateError, TraceError, describe, user_line
 from hopcompat._ir.recorder import LIFTS
 from hopcompat._ir.tracer import map_tensors
 from hopcompat._state.footprint import unwatched
@@ -110,7 +110,8 @@ class Operators(TorchDispatchMode):
             if func.overloadpacket in (aten.index, aten.nonzero, aten.masked_select):
                 self._session.select_if_possible()
             message = (
-                f"The shape that `{func}` returns depends on the data, and shapes in a lowered body are fixed.\n"
+                f"The shape that `{func}` returns depends on the data. A lowered body allows that only for masks and "
+                f"`nonzero`. {FIXED_SIZES}\n"
                 "Keep the full shape and mask it, with `torch.where` or `masked_fill`."
             )
         except _compat.UnsupportedOperatorException:

@@ -313,14 +313,14 @@ def _as_sizes(session: Session, value: object) -> object:
 
 
 def _arange(session: Session, *bounds: Any, dtype: torch.dtype | None = None, **options: Any) -> Tensor:
-    start, stop = (0, *bounds)[-2:]
+    start, stop = bounds if len(bounds) == 2 else (0, bounds[0])
     for bound in bounds:
         if kind_of(bound) is not int:
             next(number for number in bounds if type(number) is Number).refuse("`torch.arange` with fractions")
-    length = (
-        max(stop.offset - start.offset, 0) if _has_one_length(slice(start, stop)) else _as_sizes(session, stop - start)
-    )
-    return (torch.arange(length, **options) + start).to(dtype or torch.int64)  # type: ignore[call-overload]
+    part = slice(start, stop)
+    length: Any = max(part.stop.offset - part.start.offset, 0) if _has_one_length(part) else stop - start
+    length = _as_sizes(session, length)
+    return (torch.arange(length, **options) + start).to(dtype or torch.int64)
 
 
 def _are_whole(tensor: Tensor, number: Number) -> bool:

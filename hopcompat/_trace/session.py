@@ -17,7 +17,7 @@ from hopcompat import _compat
 from hopcompat._assertions import Failure
 from hopcompat._compat.layouts import set_view_bits
 from hopcompat._context import switches
-from hopcompat._errors import HopCompatError, Peel, StateError, TraceError, located
+from hopcompat._errors import FIXED_SIZES, HopCompatError, Peel, StateError, TraceError, located
 from hopcompat._ir import host_calls
 from hopcompat._ir.records import Count, Record, Spec
 from hopcompat._ir.scopes import Definition
@@ -218,7 +218,7 @@ class Session(Tracer):
         self.select_if_possible()
         self.refuse(
             TraceError,
-            "The shape of `x[mask]` depends on the data, and shapes in a lowered body are fixed. It may go through "
+            f"The shape of `x[mask]` depends on the data. {FIXED_SIZES} There it may go through "
             "elementwise functions, and then be summed or assigned through the same mask.\n"
             "For anything else keep the full shape and mask it, with `torch.where` or `masked_fill`.",
         )

@@ -11,7 +11,7 @@ from collections.abc import Hashable
 from torch import Tensor
 
 from hopcompat import _compat, _trees
-from hopcompat._errors import GROWS, describe
+from hopcompat._errors import FIXED_SIZES, GROWS, describe
 from hopcompat._results import same_type, sketch
 from hopcompat._state.paths import MISSING, Slot
 from hopcompat._state.snapshot import Change, Snapshot
@@ -126,7 +126,7 @@ def problem(change: Change) -> str:
         )
     pairs = zip(_trees.leaves(change.before), _trees.leaves(change.after))
     grows = any(isinstance(a, Tensor) and isinstance(b, Tensor) and 0 < a.numel() < b.numel() for a, b in pairs)
-    fix = GROWS if grows else "Give it a value of its final type before the loop."
+    fix = f"{FIXED_SIZES} {GROWS}" if grows else "Give it a value of its final type before the loop."
     return f"The body assigns `{change.name}` a value of another type.\n{values}State must settle on one type. {fix}"
 
 

@@ -14,6 +14,7 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from hopcompat._compat.symbolic import asker
 from hopcompat._errors import is_library
 from hopcompat._ir.requirements import Requirements
+from hopcompat._state.numbers import as_tensor
 
 NEEDS_A_VALUE = (
     "The body needs the value of a size that varies, as `len(x)`, `range(n)`, `int(n)` and `x.unbind()` do.\n"
@@ -68,9 +69,7 @@ class Questions:
             self.refuse(NEEDS_A_VALUE)
         if (frame := asker()) is not None and not is_library(frame.f_code.co_filename):
             if question.expr not in self._conditions:
-                self._conditions[question.expr] = torch.scalar_tensor(
-                    torch.SymBool(question), dtype=torch.bool, device="cpu"
-                )  # type: ignore[arg-type]
+                self._conditions[question.expr] = as_tensor(torch.SymBool(question), torch.device("cpu"))
             if (answer := self.ask(self._conditions[question.expr])) is not None:
                 return sympy.true if answer else sympy.false
         # A derivative asks whether a size is 0 or 1 to take a shortcut. Where that changes its value, as in

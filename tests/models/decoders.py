@@ -18,7 +18,14 @@ CONFIGS = {
     "gpt2": lambda: tf.GPT2Config(n_positions=256, n_embd=16, n_layer=2, n_head=2, **_TOKENS, **_LIVELY),
     "llama": lambda: tf.LlamaConfig(**_LLAMA),
     "t5": lambda: tf.T5Config(
-        d_model=16, d_kv=8, d_ff=24, num_layers=2, num_heads=2, decoder_start_token_id=START, initializer_factor=3.0, **_TOKENS
+        d_model=16,
+        d_kv=8,
+        d_ff=24,
+        num_layers=2,
+        num_heads=2,
+        decoder_start_token_id=START,
+        initializer_factor=3.0,
+        **_TOKENS,
     ),
     "whisper": lambda: tf.WhisperConfig(
         num_mel_bins=4, max_source_positions=6, max_target_positions=256, begin_suppress_tokens=None, **_SEQUENCES

@@ -1,5 +1,6 @@
 """State that a rolled loop keeps in containers and objects, boolean masks, and conditions on constants."""
 
+import contextlib
 import dataclasses
 import types
 
@@ -253,9 +254,15 @@ def test_a_tensor_that_the_loop_writes_is_no_constant():
     "use",
     [lambda s: s.cumsum(0).sum(), lambda s: len(s), lambda s: s.shape[0], lambda s: s.flip(0).sum(), lambda s: s[0]],
 )
-def test_a_selection_is_refused_where_its_length_would_show(use):
-    with pytest.raises(hc.TraceError, match=r"shape of `x\[mask\]`"), hc.lowered():
-        hc.scan(lambda h, row: (h + use(row[row > -9]), None), torch.zeros(3, device=DEVICE), to(inputs(), DEVICE)[0])
+def test_a_selection_has_its_true_length_where_that_shows(use):
+    def function(x):
+        h = x[0]
+        for row in x:
+            h = h + use(row[row >= row.mean()])
+        return h
+
+    with pytest.raises(hc.TraceError, match=r"shape of `x\[mask\]`") if ON_XLA else contextlib.nullcontext():
+        assert compare(function, [inputs()])
 
 
 def test_two_masks_that_differ_stay_python():

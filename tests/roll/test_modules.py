@@ -335,7 +335,7 @@ def test_explain_lists_every_loop():
         for layer in [torch.tanh]:
             x = layer(x)
         for t in range(5):
-            x = x + x[:, :t].sum()
+            x = x + x[:, :: t + 1].sum()
         ys = []
         while x.sum() < 9:
             x = x + 1

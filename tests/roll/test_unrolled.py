@@ -30,18 +30,18 @@ def indexes_a_list(x):
 
 
 @because("slice")
-def growing_slice(x):
+def slice_with_a_growing_step(x):
     ys = []
     for t in range(len(x)):
-        ys.append(x[: t + 1].mean(0))
+        ys.append(x[:: t + 1].mean(0))
     return torch.stack(ys)
 
 
 @because("`h` keeps changing its type")
-def growing_carry(x):
+def carry_of_growing_rank(x):
     h = x[0]
     for row in x:
-        h = torch.cat([h, row * h.sum()])
+        h = h[None] + row
     return h
 
 
@@ -49,7 +49,7 @@ def growing_carry(x):
 def reads_its_list(x):
     ys = [x[0]]
     for row in x:
-        ys.append(torch.stack(ys).mean(0) + row)
+        ys.append(ys[len(ys) // 2] + row)
     return torch.stack(ys)
 
 
@@ -184,10 +184,10 @@ def grows_until(x):
     return h
 
 
-def grows_for_a_tensor(x):
+def gains_dimensions_for_a_tensor(x):
     h = x[0]
     for _ in range((x > -9).sum()):
-        h = torch.cat([h, h[:1]])
+        h = h[None]
     return h
 
 
@@ -201,13 +201,13 @@ def catches_while(x):
     return h
 
 
-@pytest.mark.parametrize("function", [grows_while, grows_until, grows_for_a_tensor, catches_while])
+@pytest.mark.parametrize("function", [grows_while, grows_until, gains_dimensions_for_a_tensor, catches_while])
 def test_a_loop_that_ends_on_a_tensor_stays_python_where_python_can_run(function):
     with pytest.warns(UserWarning, match=f":{loop_line(function)} stays a Python loop"):
         compare(function, [inputs()], strict=False)
 
 
-@pytest.mark.parametrize("function", [grows_while, grows_until, grows_for_a_tensor, catches_while])
+@pytest.mark.parametrize("function", [grows_while, grows_until, gains_dimensions_for_a_tensor, catches_while])
 def test_in_an_export_it_must_roll(function):
     with pytest.raises(hc.TraceError, match=f":{loop_line(function)} must be rolled, because its end depends on a"):
         hc.export(hc.roll(Holder(function)), to(inputs(), "cpu"))

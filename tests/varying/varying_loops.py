@@ -259,4 +259,97 @@ def falling_batch_by_offsets(xs, w):
     return h
 
 
+def keeps_the_rows_from_before(xs, w):
+    rows = before = xs[:2]
+    for x in xs:
+        before, rows = rows, torch.cat([rows, (before.sum(0) @ w + x).tanh()[None]])
+    return before, rows
+
+
+def branches_off_one_prefix(xs, w):
+    rows, total = xs[:2], xs[0]
+    for x in xs:
+        tried, rows = torch.cat([rows, -x[None]]), torch.cat([rows, (x @ w)[None]])
+        total = total + tried.prod(0).tanh() + rows[-1]
+    return rows, total
+
+
+def writes_into_what_grows(xs, w):
+    rows = xs[:2].clone()
+    for x in xs:
+        rows = torch.cat([rows, (x @ w)[None]])
+        rows[0] += rows[-2]
+        rows[1:] *= 0.9
+    return rows
+
+
+def grows_and_falls_back(xs, w):
+    stack = xs[:0]
+    for x in xs:
+        if x[0] < 0 and len(stack) > 0:
+            stack = stack[:-1] + stack[-1] @ w
+        else:
+            stack = torch.cat([stack, x[None]])
+    return stack
+
+
+def reorders_its_beams(xs, w):
+    beams = xs[:3, None]
+    for x in xs:
+        order = (beams.mean(1) @ x).argsort()
+        beams = torch.cat([beams[order], (beams[order, -1] @ w).tanh()[:, None]], 1)
+    return beams
+
+
+def normalizes_over_its_rows(xs, w):
+    rows = xs[:2]
+    for x in xs:
+        spread = rows.std(0) + rows.logsumexp(0) + rows.cumsum(0)[-1] + F.layer_norm(rows, (4,)).amin(0)
+        rows = torch.cat([rows, (spread @ w + x).tanh()[None]])
+    return rows
+
+
+def sorts_its_rows(xs, w):
+    best = xs[:1]
+    for x in xs:
+        best = torch.cat([best, (x @ w)[None]]).sort(0, descending=True).values[:5]
+    return best
+
+
+def asks_for_the_type_of_a_size(xs, w):
+    rows = xs[:2]
+    for x in xs:
+        n = rows.shape[0]
+        rows = torch.cat([rows, (x @ w)[None] * (n if isinstance(n, int) and type(n) is int else -1)])
+    return rows
+
+
+def grows_in_a_dict(xs, w):
+    cache = {"layers": [xs[:1], xs[:2].T]}
+    for x in xs:
+        cache["layers"][0] = torch.cat([cache["layers"][0], (x @ w)[None]])
+        cache["layers"][1] = torch.cat([cache["layers"][1], cache["layers"][0].mean(0)[:, None]], 1)
+    return cache["layers"]
+
+
+def walks_back_through_its_list(xs, w):
+    score, pointers = xs[0], []
+    for x in xs[1:]:
+        score, came_from = (score[:, None] + w + x).max(0)
+        pointers.append(came_from)
+    path = [score.argmax().item()]
+    for came_from in reversed(pointers):
+        path.append(came_from[path[-1]].item())
+    path.reverse()
+    return score, torch.tensor(path)
+
+
+def collects_numbers_under_an_if(xs, w):
+    found = [0]
+    for x in xs:
+        if (x @ w).sum() > 0:
+            found.append(x.argmax().item())
+    return torch.tensor(found)
+
+
 LOOPS = [value for value in list(globals().values()) if getattr(value, "__module__", None) == __name__]

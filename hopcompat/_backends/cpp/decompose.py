@@ -160,7 +160,7 @@ def _traced(node: Node) -> Graph | None:
             (node.args, node.kwargs),
             lambda a: a.value if isinstance(a, Size) else given[a] if isinstance(a, Node) else a,
         )
-        made = (_OURS.get(node.target) or _compat.decomposition_table[node.target])(*loaded[0], **loaded[1])
+        made: Any = (_OURS.get(node.target) or _compat.decomposition_table[node.target])(*loaded[0], **loaded[1])
         targets = [other.target for other in cast(Tracer, current()).recorder.graph.nodes]
         if any(isinstance(target, _compat.OpOverload) and _compat.is_mutable(target) for target in targets):
             raise _Unsuitable

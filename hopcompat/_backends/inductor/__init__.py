@@ -9,7 +9,6 @@ give wrong numbers for a loop of no trips (2.13, 2.16).
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from functools import partial
 
 import torch
 from torch import Tensor

@@ -19,8 +19,11 @@ from hopcompat._backends.copies import fresh
 from hopcompat._backends.stock import as_floats, gradients
 from hopcompat._backends.stock.operators import Operators, cond
 from hopcompat._compat import export as export_compat
+from hopcompat._context import switches
+from hopcompat._errors import TraceError, fail
+from hopcompat._ir import scans
 from hopcompat._ir.records import Loop, Record, Spec, all_nodes, outputs, result_specs, spec
-from hopcompat._ir.sizes import resolved, symbols
+from hopcompat._ir.sizes import resolve, resolved, symbols
 
 aten = torch.ops.aten
 
@@ -53,6 +56,10 @@ def is_for_onnx() -> bool:
 def has_backward() -> bool:
     """Whether someone may call backward through the program that is being exported."""
     return not is_for_onnx() and not torch.onnx.is_in_onnx_export()
+
+
+def _has_while_loops() -> bool:
+    return switches.export is None or switches.export.while_loops
 
 
 def run(record: Record, operands: Sequence[Tensor]) -> list[Tensor]:
@@ -98,6 +105,8 @@ class Exported(Operators):
 
     def while_loop(self, loop: Loop, operands: Sequence[Tensor]) -> list[Tensor]:
         """In AOTInductor the results of no trips are the inputs themselves, and it reuses both's memory (2.16)."""
+        if not _has_while_loops():
+            return self._as_scan(loop, operands)
 
         def repeat(*args: Any) -> Sequence[Tensor]:
             return Operators.while_loop(self.inside(args), loop, self.split(args)[0])
@@ -107,6 +116,25 @@ class Exported(Operators):
 
         args = (*operands, *self.sizes.values())
         return cond(operands[0].clone(), repeat, skip, args, [*map(Spec.of, operands[: loop.carries])])
+
+    def _as_scan(self, loop: Loop, operands: Sequence[Tensor]) -> list[Tensor]:
+        if loop.most_trips is None:
+            fail(
+                TraceError,
+                "With `while_loops=False` each loop needs a bound on its trips, and this one has none.\n"
+                "Write it as `for _ in range(limit)` with a `break`, or give `while_loop` its `max_steps`.",
+            )
+        steps = torch.arange(torch.sym_max(resolve(self.sizes, loop.most_trips), 2), device=operands[0].device)
+        return self.scan(scans.skipping(loop), [*operands[: loop.carries], steps, *operands[loop.carries :]])
+
+    def counted_scan(self, loop: Loop, operands: Sequence[Tensor]) -> list[Tensor]:
+        if not _has_while_loops():
+            fail(
+                TraceError,
+                "This loop needs torch's `while_loop`: the data decides its length, or an input requires grad.\n"
+                "Loop over a tensor of fixed length, and detach the inputs. Or leave `while_loops=False` out.",
+            )
+        return super().counted_scan(loop, operands)
 
     def scan(self, loop: Loop, operands: Sequence[Tensor]) -> list[Tensor]:
         if self.counts:

@@ -92,7 +92,10 @@ def _handed_over(function: ast.FunctionDef) -> set[ast.AST]:
     """The calls `outer.append(inner)` that come last in a run of statements which has every mention of `inner`."""
     found: set[ast.AST] = set()
     mentions = Counter(node.id for node in ast.walk(function) if isinstance(node, ast.Name))
-    for block in [function.body, *(b for node in syntax.own_nodes(function.body) for b in syntax.blocks(node) if isinstance(node, ast.stmt))]:
+    for block in [
+        function.body,
+        *(b for node in syntax.own_nodes(function.body) for b in syntax.blocks(node) if isinstance(node, ast.stmt)),
+    ]:
         for end, statement in enumerate(block):
             call = statement.value if isinstance(statement, ast.Expr) else None
             if not isinstance(call, ast.Call) or (_addition(call.func) or "")[1:] != ("append",):

@@ -15,8 +15,9 @@ from torch.overrides import TorchFunctionMode
 
 from hopcompat._assertions import ensure
 from hopcompat._compat import version
-from hopcompat._errors import TraceError, fail
+from hopcompat._errors import FIXED_SIZES, TraceError, fail
 from hopcompat._ir.records import Count
+from hopcompat._ir.slices import Part
 from hopcompat._state.numbers import as_tensor
 from hopcompat._trace.session import Session, current_session, sizes_may_vary
 
@@ -54,7 +55,7 @@ def dim_at(tensor: Tensor, parts: Sequence[object], position: int) -> int:
 def refuse_slice() -> NoReturn:
     fail(
         TraceError,
-        "A slice bound is known only when the loop runs, and shapes in a lowered body are fixed.\n"
+        f"A slice bound or step is known only when the loop runs. {FIXED_SIZES}\n"
         "For `x[:n]`, keep the full shape and mask it: `x * (torch.arange(len(x)) < n)`. For a window of a fixed "
         "length, write `x.narrow(0, start, length)`.",
     )
@@ -161,7 +162,7 @@ class Indexing(TorchFunctionMode):
         length = session.size_of(((stop - start).clamp(min=0) + step - 1) // step, most=size)
         if part.start is None and step == 1:
             return tensor.narrow(dim, 0, length)
-        return self._take(tensor, dim, start + torch.arange(length, device=device) * step)
+        return self._take(tensor, dim, start + Part(dim, 0, length, step).positions(device))
 
     def _take(self, tensor: Tensor, dim: int, positions: Tensor) -> Tensor:
         where = [*[None] * dim, positions.to(tensor.device, torch.int64, copy=True)]

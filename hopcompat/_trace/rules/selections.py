@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from hopcompat._compat.symbolic import assume
+from hopcompat._ir.slices import Part
 from hopcompat._trace.rules.indexing import dim_at
 from hopcompat._trace.session import Session
 
@@ -20,7 +21,7 @@ def true_positions(session: Session, mask: Tensor) -> Tensor:
     ranks = torch.where(mask, mask.cumsum(0) - 1, count)  # The others all land on one spare place.
     numbers = torch.arange(count, device=mask.device)
     ordered = numbers.new_zeros(count + 1).index_put([ranks], numbers)
-    return ordered.index_select(0, torch.arange(session.size_of(mask.sum(), most=count), device=mask.device))
+    return Part(0, 0, session.size_of(mask.sum(), most=count)).of(ordered)
 
 
 class Selections(TorchFunctionMode):
