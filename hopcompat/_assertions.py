@@ -24,7 +24,8 @@ def ensure(condition: Tensor, message: str, kind: type[Exception] | None = None)
     elif torch.compiler.is_dynamo_compiling() or _compat.is_tracing():
         if not _check_in_body(condition, Failure(message, kind)):
             # A failed assertion on a GPU would end the CUDA context.
-            _compat.assert_async(condition.cpu() if condition.is_cuda else condition, message)
+            line = message.replace("\n", " ").replace('"', "'")  # AOTInductor pastes it into a C++ string.
+            _compat.assert_async(condition.cpu() if condition.is_cuda else condition, line)
     elif condition.is_cuda and torch.cuda.is_current_stream_capturing():
         _compat.assert_async(condition, message)  # The host cannot wait here, so the user's CUDA graph checks it.
     elif condition:

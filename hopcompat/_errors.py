@@ -59,7 +59,7 @@ class SetupError(HopCompatError):
 
 
 WRITES_XS = "The body writes to `{}`, a slice of the sequence that it scans.\nClone the slice before you write to it."
-FIXED_SIZES = "Sizes cannot vary on XLA, in `scan_layers` or in plain `torch.compile`."
+FIXED_SIZES = "Sizes cannot vary on XLA, under `vmap`, in `scan_layers` or in plain `torch.compile`."
 GROWS = "Allocate what grows at its full size, as a static cache does, and write into it: `cache[:, position] = value`."
 
 _warned: dict[Any, Any] = {}

@@ -112,14 +112,23 @@ def intercept(
     vars(shape_env).update(evaluate_sym_node=evaluating, guard_or_defer_runtime_assert=deferring)
 
 
+def passes_question_on(frame: FrameType) -> bool:
+    return frame.f_globals.get("__name__") in _SYMBOLIC_MODULES
+
+
 def asker() -> FrameType | None:
     """The frame whose question about a symbol is being answered."""
     frame: FrameType | None = sys._getframe(1)
     while frame is not None and frame.f_code.co_name != "evaluating":
         frame = frame.f_back
-    while frame is not None and frame.f_globals.get("__name__") in _SYMBOLIC_MODULES:
+    while frame is not None and passes_question_on(frame):
         frame = frame.f_back
     return frame
+
+
+def asks_about_layout(frame: FrameType) -> bool:
+    """Whether it only rebuilds a fake tensor from its sizes and strides."""
+    return frame.f_code.co_name == "_get_output_tensor_from_cache_entry"
 
 
 def assume(condition: bool | torch.SymBool, message: str) -> None:

@@ -18,6 +18,7 @@ from hopcompat._state.local_sizes import used_by
 aten = torch.ops.aten
 
 _BROADCASTS = (aten.expand, aten.expand_copy, aten.copy, aten.where, aten.masked_fill)
+_EXTREMES = (aten.max, aten.min)
 _SQUEEZES = (aten.squeeze, aten.squeeze_copy)
 
 
@@ -57,8 +58,15 @@ class Requirements:
 
 
 def note_silent(operator: object, args: Sequence[object], result: object) -> None:
-    """States what torch assumes without a word: that a size which it does not know is not 1."""
+    """States what torch assumes without a word: that a size which it does not know is neither 0 nor 1."""
     packet = getattr(operator, "overloadpacket", None)
+    if (
+        packet in _EXTREMES
+        and isinstance(first := args[0], Tensor)
+        and not any(isinstance(a, Tensor) for a in args[1:])
+    ):
+        for size in [first.shape[args[1]]] if len(args) > 1 else first.shape:  # type: ignore[call-overload]
+            assume(not used_by(size) or size > 0, "An empty tensor has no extreme.")
     if not isinstance(result, Tensor) or not used_by(
         *result.shape, *(s for a in args[:1] for s in getattr(a, "shape", ()))
     ):

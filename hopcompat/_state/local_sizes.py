@@ -123,6 +123,8 @@ def _without(shape_env: ShapeEnv, value: sympy.Expr, symbol: sympy.Symbol, upper
                 kind = Max if isinstance(choice, Max) == bool(factor > 0) else Min
                 options = [value - part + factor * option for option in choice.args]
                 return _extreme(kind, [_without(shape_env, option, symbol, upper) for option in options], upper)
+            if _is_quotient(choice) and upper == bool(factor > 0) and symbolic.is_known(shape_env, choice.args[0] >= 0):
+                return _without(shape_env, value - part + factor * choice.args[0], symbol, upper)
     if value.is_Mul and value.args[0].is_negative:
         opposite = _without(shape_env, -value, symbol, not upper)
         return None if opposite is None else -opposite
@@ -132,9 +134,12 @@ def _without(shape_env: ShapeEnv, value: sympy.Expr, symbol: sympy.Symbol, upper
     name = type(value).__name__
     if name in ("Mod", "PythonMod") and value.args[1].is_positive and value.args[1].is_Integer:
         return value.args[1] - 1 if upper else sympy.Integer(0)
-    is_quotient = name in ("FloorDiv", "CleanDiv") and value.args[1].is_Integer and value.args[1] > 0
     is_product = value.is_Mul and all(symbolic.is_known(shape_env, part >= 0) for part in value.args)
-    return value.func(*parts) if (value.is_Add or is_quotient or is_product) and None not in parts else None
+    return value.func(*parts) if (value.is_Add or _is_quotient(value) or is_product) and None not in parts else None
+
+
+def _is_quotient(value: sympy.Expr) -> bool:
+    return type(value).__name__ in ("FloorDiv", "CleanDiv") and value.args[1].is_Integer and bool(value.args[1] > 0)
 
 
 def _extreme(kind: type, parts: list[sympy.Expr | None], upper: bool) -> sympy.Expr | None:
@@ -149,6 +154,19 @@ def _at_examples(shape_env: ShapeEnv, value: sympy.Basic) -> sympy.Basic:
     return value.xreplace({symbol: sympy.Integer(number) for symbol, number in examples.items()})
 
 
+def _is_known(shape_env: ShapeEnv, condition: sympy.Basic) -> bool | None:
+    """Torch's ranges do not show that `n - min(n, 2)` is no negative number."""
+    if (answer := symbolic.is_known(shape_env, condition)) is not None or not condition.has(Max, Min):
+        return answer
+    for claim, truth in ((condition, True), (~condition, False)):
+        least = (
+            bound(shape_env, claim.gts - claim.lts, upper=False) if isinstance(claim, (sympy.Ge, sympy.Le)) else None
+        )
+        if least is not None and symbolic.is_known(shape_env, least >= 0):
+            return truth
+    return None
+
+
 def _decide(question: SymNode, has_default: bool) -> sympy.Basic | None:
     shape_env, listener = question.shape_env, listening.listener
     assert shape_env is not None
@@ -156,7 +174,7 @@ def _decide(question: SymNode, has_default: bool) -> sympy.Basic | None:
         return listener.postpone(question)
     if listener is None or has_default:
         return None
-    if question.pytype is bool and (answer := symbolic.is_known(shape_env, question.expr)) is not None:
+    if question.pytype is bool and (answer := _is_known(shape_env, question.expr)) is not None:
         return sympy.true if answer else sympy.false
     return listener.decide(question, _at_examples(shape_env, question.expr))
 
@@ -164,7 +182,7 @@ def _decide(question: SymNode, has_default: bool) -> sympy.Basic | None:
 def _expect(shape_env: ShapeEnv, condition: sympy.Basic) -> bool:
     known = table(shape_env)
     symbols = condition.free_symbols & known.keys()
-    if not symbols or (answer := symbolic.is_known(shape_env, condition)) is False:
+    if not symbols or (answer := _is_known(shape_env, condition)) is False:
         return False
     if not answer and listening.listener is not None:
         listening.listener.require(shape_env.create_symboolnode(condition))

@@ -23,6 +23,7 @@ from torch import Tensor
 from torch.fx import Node
 
 from hopcompat._assertions import Failure, ensure
+from hopcompat._compat.symbolic import passes_question_on
 from hopcompat._errors import TraceError, user_line
 from hopcompat._state.origins import is_go_between, is_library
 from hopcompat._state.snapshot import watching_snapshots
@@ -153,7 +154,7 @@ class Outlines:
                     yield region
 
     def _function(self, frame: FrameType) -> _Found:
-        if frame.f_code.co_name.startswith("<") or is_go_between(frame):
+        if frame.f_code.co_name.startswith("<") or is_go_between(frame) or passes_question_on(frame):
             return None
         if (key := (id(frame.f_code), frame.f_lineno)) not in self._known:
             self._known[key] = frame.f_code, self._looked_up(frame)

@@ -317,7 +317,7 @@ def _arange(session: Session, *bounds: Any, dtype: torch.dtype | None = None, **
     for bound in bounds:
         if kind_of(bound) is not int:
             next(number for number in bounds if type(number) is Number).refuse("`torch.arange` with fractions")
-    part = slice(start, stop)
+    part: Any = slice(start, stop)
     length: Any = max(part.stop.offset - part.start.offset, 0) if _has_one_length(part) else stop - start
     length = _as_sizes(session, length)
     return (torch.arange(length, **options) + start).to(dtype or torch.int64)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NoReturn
@@ -161,9 +160,7 @@ class Session(Tracer):
         ]
 
     def listener(self) -> Listener:
-        refuse = functools.partial(self.refuse, TraceError)
-        postponed = self.scope.varying.postponed
-        return Questions(self.recorder.requirements, self.ask, refuse, lambda: self.is_in_backward, postponed)
+        return Questions(self)
 
     def size_of(self, count: Tensor, most: Count | None = None, example: int | None = None) -> torch.SymInt:
         """A local size for the value of a tensor, which must be from 0 to `most`. Equal calls give one size."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import sympy
 import torch
@@ -11,10 +12,12 @@ from torch import Tensor
 from torch.fx.experimental.sym_node import SymNode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
-from hopcompat._compat.symbolic import asker
-from hopcompat._errors import is_library
-from hopcompat._ir.requirements import Requirements
+from hopcompat._compat.symbolic import asker, asks_about_layout
+from hopcompat._errors import TraceError, is_library
 from hopcompat._state.numbers import as_tensor
+
+if TYPE_CHECKING:
+    from hopcompat._trace.session import Session
 
 NEEDS_A_VALUE = (
     "The body needs the value of a size that varies, as `len(x)`, `range(n)`, `int(n)` and `x.unbind()` do.\n"
@@ -39,40 +42,45 @@ class Varying:
     postponed: list[SymNode] | None = None
 
 
-@dataclass
 class Questions:
     """The user's question about a local size makes a branch. Torch's own chooses among ways, and is guessed."""
 
-    requirements: Requirements
-    ask: Callable[[Tensor], bool | None]
-    refuse: Callable[[str], None]
-    is_in_backward: Callable[[], bool]
-    postponed: list[SymNode] | None
-
-    def __post_init__(self) -> None:
+    def __init__(self, session: Session) -> None:
+        self._session, self._requirements = session, session.recorder.requirements
         self._conditions: dict[sympy.Basic, Tensor] = {}
 
     def require(self, condition: torch.SymBool) -> None:
-        self.requirements.require(condition)
+        self._requirements.require(condition)
 
     def postpone(self, question: SymNode) -> sympy.Basic | None:
-        if self.postponed is None or question.pytype is not bool or question.hint is None:
+        postponed = self._session.scope.varying.postponed
+        if postponed is None or question.pytype is not bool or question.hint is None:
             return None
         symbols = question.expr.free_symbols
         if len(symbols) != 1 or bool(question.expr.xreplace(dict.fromkeys(symbols, _LARGE))) != question.hint:
             return None
-        self.postponed.append(question)
+        postponed.append(question)
         return sympy.true if question.hint else sympy.false
 
     def decide(self, question: SymNode, example: sympy.Basic) -> sympy.Basic | None:
+        session, frame = self._session, asker()
         if question.pytype is not bool:
-            self.refuse(NEEDS_A_VALUE)
-        if (frame := asker()) is not None and not is_library(frame.f_code.co_filename):
+            session.refuse(TraceError, NEEDS_A_VALUE)
+        if frame is not None and not is_library(frame.f_code.co_filename):
             if question.expr not in self._conditions:
                 self._conditions[question.expr] = as_tensor(torch.SymBool(question), torch.device("cpu"))
-            if (answer := self.ask(self._conditions[question.expr])) is not None:
+            if (answer := session.ask(self._conditions[question.expr])) is not None:
                 return sympy.true if answer else sympy.false
+        if frame is not None and asks_about_layout(frame):
+            return example
         # A derivative asks whether a size is 0 or 1 to take a shortcut. Where that changes its value, as in
         # broadcasting, the forward pass has made it a requirement.
-        is_general = isinstance(question.expr, sympy.Ne if example else sympy.Eq)
-        return example if is_general and self.is_in_backward() else self.requirements.decide(question, example)
+        is_shortcut = session.is_in_backward and _rules_out_small_sizes(question.expr, bool(example))
+        return example if is_shortcut else self._requirements.decide(question, example)
+
+
+def _rules_out_small_sizes(condition: sympy.Basic, answer: bool) -> bool:
+    if isinstance(condition, sympy.Ne if answer else sympy.Eq):
+        return True
+    is_small = isinstance(condition, sympy.Rel) and any(side in (0, 1, 2) for side in condition.args)
+    return is_small and bool(condition.xreplace(dict.fromkeys(condition.free_symbols, _LARGE))) == answer

@@ -17,7 +17,7 @@ from torch import Tensor
 from torch.fx import Graph, Node
 
 from hopcompat._compat.transforms import vmap_fallback_off
-from hopcompat._errors import GROWS, TraceError, fail
+from hopcompat._errors import FIXED_SIZES, GROWS, TraceError, fail
 from hopcompat._ir.marks import STOP, Custom, Refused, Rule
 from hopcompat._ir.optimize import with_sums_afterwards
 from hopcompat._ir.records import Branch, Count, Loop, Record, Sized, Spec, is_inexact, operand_specs, outputs, spec
@@ -134,8 +134,8 @@ class Vmap(Walk[Lanes]):
             return self._block_by_block(record, operands, operand_specs(node))
         if isinstance(record, Loop):
             return self._loop(record, operands, given, made)
-        if given[0] and isinstance(record, Sized):
-            fail(TraceError, "Under `vmap`, a size in a loop or branch differs from lane to lane.\n" + GROWS)
+        if isinstance(record, Sized):  # Torch's rules for `vmap` want numbers.
+            fail(TraceError, f"A size varies in a loop or a branch. {FIXED_SIZES}\n{GROWS}")
         if given[0]:
             return self._every_side(record, operands[0].tensor, operands[1:])
         arms = [partial(self._arm, graph, operands[1:], made) for graph in record.graphs]

@@ -133,12 +133,11 @@ def test_a_second_derivative_and_forward_mode():
         assert seen
 
 
-def test_lanes_that_grow_alike():
+def test_under_vmap_it_stays_python():
     function, xs, w = named("cat_onto_a_carry"), torch.randn(3, 5, 4), torch.randn(4, 4)
-    with lowerings() as seen:
-        ours = hc.lowered()(torch.vmap(hc.roll(function, strict=True), (0, None)))(*to((xs, w), DEVICE))
+    with pytest.warns(UserWarning, match="cannot vary on XLA, under `vmap`"):
+        ours = hc.lowered()(torch.vmap(hc.roll(function), (0, None)))(*to((xs, w), DEVICE))
     assert_same(ours, torch.vmap(function, (0, None))(xs, w))
-    assert seen
 
 
 STEPS = (

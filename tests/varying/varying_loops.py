@@ -286,7 +286,7 @@ def writes_into_what_grows(xs, w):
 def grows_and_falls_back(xs, w):
     stack = xs[:0]
     for x in xs:
-        if x[0] < 0 and len(stack) > 0:
+        if x[0] < 0 and len(stack) > 0:  # noqa: SIM108
             stack = stack[:-1] + stack[-1] @ w
         else:
             stack = torch.cat([stack, x[None]])
