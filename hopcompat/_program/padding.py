@@ -80,6 +80,4 @@ def _value(count: Tensor, most: Count) -> Count:
         return session.size_of(count, most)
     value: Count = count.item()  # type: ignore[assignment]
     assume(value >= 0, "A size is negative.")
-    if isinstance(most, int):
-        assume(value <= most, "A size exceeds its buffer.")
     return value

@@ -34,7 +34,7 @@ from hopcompat._trace.variables import Role, Trace, Variable
 aten = torch.ops.aten
 
 _RESIZING = (aten.cat, aten.slice, aten.constant_pad_nd, aten.index_select, aten.repeat, aten.split_with_sizes)
-_SOME_TRIPS = 3  # The examples are sizes after these, so that none is 0 or 1.
+_SOME_TRIPS = 9  # The examples are sizes after these, so that no slice of one has 0 rows or 1.
 
 
 class Settles(Exception):
@@ -208,4 +208,5 @@ def _makes(node: Node, size: Count) -> bool:
         return False
     shapes = [spec(made).shape for made in ([node] if "spec" in node.meta else node.users)]
     before = spec(node.all_input_nodes[0]).shape
-    return any(same(new, size) and not same(new, old) for shape in shapes for new, old in zip(shape, before))
+    pairs = [(expression(new), expression(old)) for shape in shapes for new, old in zip(shape, before)]
+    return any(new == expression(size) != old for new, old in pairs)

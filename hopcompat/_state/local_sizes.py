@@ -105,11 +105,6 @@ def bound(
     return result
 
 
-def fixed_bound(size: torch.SymInt) -> int | None:
-    most = bound(size.node.shape_env, size.node.expr, upper=True)
-    return int(most) if most is not None and most.is_Integer else None
-
-
 def _without(shape_env: ShapeEnv, value: sympy.Expr, symbol: sympy.Symbol, upper: bool) -> sympy.Expr | None:
     if not value.has(symbol):
         return value

@@ -2,7 +2,8 @@
 
 import torch
 import transformers as tf
-from torch import nn
+
+from examples.decode.model import Decoder
 
 VOCABULARY, PAD, START = 40, 0, 1
 _TOKENS = {"vocab_size": VOCABULARY, "pad_token_id": PAD, "bos_token_id": START, "eos_token_id": 2}
@@ -50,33 +51,7 @@ def small(name):
     return kind.from_config(config).eval()
 
 
-def greedy(logits):
-    return logits.argmax(-1, keepdim=True)
-
-
-class Causal(nn.Module):
-    def __init__(self, model, end, limit, choose=greedy):
-        super().__init__()
-        self.model, self.end, self.limit, self.choose = model, end, limit, choose
-
-    def forward(self, ids, mask):
-        past, new, done = None, ids, torch.zeros_like(ids[:, :1], dtype=torch.bool)
-        for _ in range(self.limit):
-            positions = (mask.cumsum(1) - 1).clamp(min=0)[:, -new.shape[1] :]
-            out = self.model(new, attention_mask=mask, position_ids=positions, past_key_values=past)
-            past, new = out.past_key_values, self.choose(out.logits[:, -1]).masked_fill(done, PAD)
-            ids, mask = torch.cat([ids, new], 1), torch.cat([mask, torch.ones_like(new)], 1)
-            done = done | (new == self.end)
-            if done.all():
-                break
-        return ids
-
-    def generate(self, ids, mask, **options):
-        options = {"max_new_tokens": self.limit, "eos_token_id": self.end, "pad_token_id": PAD} | options
-        return self.model.generate(ids, attention_mask=mask, **options)
-
-
-class Conditional(Causal):
+class Conditional(Decoder):
     """For a model with an encoder."""
 
     def forward(self, source, mask):
@@ -85,22 +60,22 @@ class Conditional(Causal):
         past, new, done = None, ids, torch.zeros_like(ids, dtype=torch.bool)
         for _ in range(self.limit):
             out = self.model(encoder_outputs=encoded, attention_mask=mask, decoder_input_ids=new, past_key_values=past)
-            past, new = out.past_key_values, self.choose(out.logits[:, -1]).masked_fill(done, PAD)
+            past, new = out.past_key_values, self.choose(out.logits[:, -1]).masked_fill(done, self.end)
             ids = torch.cat([ids, new], 1)
             done = done | (new == self.end)
             if done.all():
                 break
         return ids
 
-    def generate(self, source, mask):
+    def reference(self, source, mask):
         """Whisper's own `generate` adds rules for speech, and drops the first token."""
-        options = {"max_new_tokens": self.limit, "eos_token_id": self.end, "pad_token_id": PAD}
+        options = {"max_new_tokens": self.limit, "eos_token_id": self.end, "pad_token_id": self.end}
         return tf.GenerationMixin.generate(self.model, source, attention_mask=mask, **options)
 
 
 def decoder(name, end, limit):
     model = small(name)
-    return (Conditional if model.config.is_encoder_decoder else Causal)(model, end, limit)
+    return (Conditional if model.config.is_encoder_decoder else Decoder)(model, end, limit).eval()
 
 
 def batch(model, length, rows=3):
@@ -110,3 +85,28 @@ def batch(model, length, rows=3):
     mask = (torch.arange(length) >= torch.arange(rows)[:, None].clamp(max=length - 1)).long()
     mask = mask.flip(1) if model.config.is_encoder_decoder else mask
     return torch.randint(3, VOCABULARY, (rows, length)) * mask, mask
+
+
+def sampling(logits, temperature=0.7, top_k=6, top_p=0.8):
+    logits = logits / temperature
+    logits = logits.masked_fill(logits < logits.topk(top_k).values[:, -1:], -torch.inf)
+    ordered, order = logits.sort(descending=True)
+    probabilities = ordered.softmax(-1)
+    probabilities = probabilities.masked_fill(probabilities.cumsum(-1) - probabilities >= top_p, 0)
+    return order.gather(1, torch.multinomial(probabilities, 1))
+
+
+def beam_search(model, ids, beams, limit):
+    """For one prompt. The best text comes first."""
+    ids = ids.expand(beams, -1)
+    past, new = None, ids
+    scores = torch.zeros(beams, dtype=model.dtype).masked_fill(torch.arange(beams) > 0, -torch.inf)
+    for _ in range(limit):
+        out = model(new, past_key_values=past)
+        totals = scores[:, None] + out.logits[:, -1].log_softmax(-1)
+        scores, best = totals.flatten().topk(beams)
+        parents, new = best // totals.shape[1], (best % totals.shape[1])[:, None]
+        past = out.past_key_values
+        past.reorder_cache(parents)
+        ids = torch.cat([ids[parents], new], 1)
+    return ids

@@ -32,7 +32,6 @@ from hopcompat._ir.records import (
 )
 from hopcompat._ir.sizes import Symbols, is_unknown, require, resolve, resolved
 from hopcompat._ir.unroll import run_unrolled, unrolls
-from hopcompat._state import local_sizes
 
 # What an operator calls. It takes tensors, and then the dynamic sizes.
 Function = Callable[..., Sequence[Tensor]]
@@ -58,10 +57,6 @@ class Operators:
         sizes = {symbol: values[position].item() for position, symbol in enumerate(scope.symbols)}
         for size in sizes.values():
             assume(size >= 0, "A size is negative.")
-        for local, size in zip(scope.sizes, sizes.values()):
-            # A runtime that plans its memory ahead, as ExecuTorch does, needs a bound.
-            if _compat.is_exporting() and (most := local_sizes.fixed_bound(local)) is not None:
-                assume(size <= most, "A size exceeds its buffer.")
         inner = replace(self, sizes=self.sizes | sizes)
         require(scope, inner.sizes)
         return evaluate(scope.graphs[0], operands, inner.run, apply=inner.apply, constant=partial(resolve, inner.sizes))
