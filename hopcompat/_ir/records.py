@@ -75,6 +75,7 @@ class Requirement(NamedTuple):
 
     condition: Size
     line: str
+    is_guess: bool = False  # whether it has answered a question, and no operator demands it
 
     @property
     def message(self) -> str:

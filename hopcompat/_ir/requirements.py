@@ -25,15 +25,16 @@ _SQUEEZES = (aten.squeeze, aten.squeeze_copy)
 class Requirements:
     def __init__(self) -> None:
         self._found: dict[sympy.Basic, Requirement] = {}
-        self.guessed: list[Requirement] = []  # those that answered a question, and that no operator demands
 
     def __iter__(self) -> Iterator[Requirement]:
         return iter(self._found.values())
 
-    def require(self, condition: torch.SymBool) -> None:
+    def require(self, condition: torch.SymBool, is_guess: bool = False) -> None:
         for part in sympy.And.make_args(condition.node.expr):
             if (key := _normal(part)) not in self._found:
-                self._found[key] = Requirement(Size(condition.node.shape_env.create_symboolnode(part)), user_line())
+                self._found[key] = Requirement(
+                    Size(condition.node.shape_env.create_symboolnode(part)), user_line(), is_guess
+                )
 
     def decide(self, question: SymNode, example: sympy.Basic) -> sympy.Basic | None:
         """Only a truth is guessed. A number would be wrong on the next trip."""
@@ -42,10 +43,8 @@ class Requirements:
         for answer, condition in ((sympy.true, question.expr), (sympy.false, ~question.expr)):
             if _normal(condition) in self._found:
                 return answer
-        count = len(self._found)
         assert question.shape_env is not None
-        self.require(question.shape_env.create_symboolnode(question.expr if example else ~question.expr))
-        self.guessed += list(self._found.values())[count:]
+        self.require(question.shape_env.create_symboolnode(question.expr if example else ~question.expr), True)
         return example
 
     def postpone(self, question: SymNode) -> None:

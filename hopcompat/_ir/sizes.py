@@ -71,7 +71,8 @@ def require(scope: Sized, known: Symbols) -> None:
     """Raises unless the sizes are as the graph takes them to be."""
     for required in scope.requires:
         if isinstance(holds := resolve(known, required.condition), torch.SymBool):
-            assume(holds, required.message)
+            if required.is_guess or not _compat.is_exporting():  # An export has them all as assertions.
+                assume(holds, required.message)
         elif not holds:
             raise AssumptionError(required.message)
 

@@ -152,7 +152,7 @@ def trace_pure(
         closure = list(tracer.lifted.values())
         nodes = [tracer.node(tensor) for tensor in (*arguments, *(inner for _, inner in closure))]
         graphs = [extract(tracer.recorder.graph, nodes, result) for result in results]
-        if guessed := tracer.recorder.requirements.guessed:
+        if guessed := [required for required in tracer.recorder.requirements if required.is_guess]:
             graphs = [scoped(graph, (), guessed) for graph in graphs]
         return graphs, [outer for outer, _ in closure]
 

@@ -15,7 +15,7 @@ from hopcompat._backends.stock import export
 from hopcompat._call import Paused, Tree
 from hopcompat._errors import StateError, fail
 from hopcompat._ir.records import Branch, Loop, Record, all_nodes, is_random
-from hopcompat._program import absence, layer_rows, originals, stale, transform_levels
+from hopcompat._program import absence, layer_rows, observed, originals, stale, transform_levels
 from hopcompat._program.autograd import Runner, Uncompiled, may_be_written, run_with_gradients
 from hopcompat._program.program import Arguments, Input, Part, Program
 from hopcompat._program.write_back import write_back
@@ -64,8 +64,10 @@ def results_of(program: Program, arguments: Arguments, runners: Sequence[Runner]
             results = run(part, runner, operands, length, arguments.tensors)
         else:
             resolve = partial(runner.resolved, operands=operands)
-            results = run(part, runner, part.padding.padded(operands, resolve), length, arguments.tensors)
-            results = part.padding.cut(results, resolve)
+            buffers = run(part, runner, part.padding.padded(operands, resolve), length, arguments.tensors)
+            results = part.padding.cut(buffers, resolve)
+            for position in part.padding.extents:
+                results[position] = observed.watched_front(buffers[position], results[position])
         if isinstance(record, Loop) and torch.is_grad_enabled():
             results = _unless_idle(part, record, operands, results, arguments.tensors, new)
         new.update({target: result for target, result in zip(part.outputs, results) if target is not None})

@@ -94,6 +94,16 @@ def watch_items(rows: Tensor, taker: Node, items: Sequence[Tensor]) -> None:
             found.items.setdefault(position, []).extend(handed)
 
 
+def watched_front(buffer: Tensor, front: Tensor) -> Tensor:
+    """`front` is what the user gets of a result whose size varies."""
+    if isinstance(found := getattr(buffer.grad_fn, "watch", None), Watch):
+        front = front.clone() if front is buffer else front
+        hooks = autograd.new_hooks(front)
+        hooks[_OWN] = _Checks([found])
+        found.fronts[buffer.output_nr] = _Handed.of(front, hooks)
+    return front
+
+
 class _Checks(autograd.OwnHook):
     """A hook for an item. If that is all that backward is asked for, it never comes to the loop's node."""
 
@@ -112,6 +122,7 @@ class Watch(autograd.OwnHook):
         self._part, self._node, self._line = part, weakref.ref(node), line
         self.results: dict[int, _Handed] = {}
         self.items: dict[int, list[_Handed]] = {}  # by the position of their stack
+        self.fronts: dict[int, _Handed] = {}  # by the position of their buffer
         self._checked = -1  # in which backward
         self._stacks: dict[int, Tensor | None] = {}  # the cotangents of those that may give up their last row
         self._changed: dict[int, Tensor] = {}  # what the node must take in the place of its cotangents
@@ -124,6 +135,10 @@ class Watch(autograd.OwnHook):
         wanted = set(autograd.wanted())
         results = [position for position, handed in self.results.items() if handed.is_observed(wanted)]
         stacks = [i for i, items in self.items.items() if any([item.is_observed(wanted) for item in items])]
+        for position, front in self.fronts.items():
+            # The graph does not show whether the others are computed from a buffer's contents.
+            if front.is_observed(wanted) and (others := self._reached()[0] - {position}):
+                self._refuse(self._name(position), ", ".join(map(self._name, sorted(others))))
         if results or stacks:
             self._observe(results, stacks, wanted)
 

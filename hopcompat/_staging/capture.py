@@ -16,7 +16,6 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from hopcompat import _compat
 from hopcompat._assertions import Failure
-from hopcompat._backends.stock.export import is_for_onnx
 from hopcompat._call import Call, Function, Tree
 from hopcompat._compat.export import module_calls_unrecorded
 from hopcompat._compat.layouts import estimates
@@ -187,8 +186,8 @@ def _stopping(function: Function, session: Session) -> Function:
 
 
 def _assert_requirements(session: Session) -> None:
-    """ONNX drops the conditions on sizes that the other back ends check."""
-    for required in list(session.recorder.requirements) if is_for_onnx() else ():
+    """Export would check a condition on sizes outside the branch that needs it, and ONNX would drop it."""
+    for required in list(session.recorder.requirements) if _compat.is_exporting() else ():
         session.check(as_tensor(required.condition.value, torch.device("cpu")), Failure(required.message))
 
 

@@ -239,6 +239,11 @@ class _Facts:
         except HopCompatError as error:
             places.offer_first_trip(error)
             raise
+        except IndexError:
+            if self._capture is None or not self._sizes.guess_empty_ones_grow(self._capture.call):
+                raise
+            self._capture = None
+            return None
         else:
             return None if captured is None or not is_final else self._settled(captured)
         self._capture = None

@@ -11,7 +11,7 @@ from hopcompat._call import Call
 from hopcompat._ir.records import Count
 from hopcompat._ir.sizes import example
 from hopcompat._staging import padding
-from hopcompat._staging.growth import Growth, Settles
+from hopcompat._staging.growth import Axis, Group, Growth, Settles
 from hopcompat._state.types import Example
 from hopcompat._trace.session import current_session
 from hopcompat._trace.variables import Trace, Variable
@@ -54,6 +54,14 @@ class VaryingSizes:
                 self.growth.keep_bases_whole(call.carry, self._example)
                 raise Opened
         return is_revised
+
+    def guess_empty_ones_grow(self, call: Call) -> bool:
+        """For a trace that has failed, perhaps on a side that only a later trip takes. Returns whether to try again."""
+        if not call.repeats or not self._varying.is_allowed or self.growth.groups or self._varying.is_used:
+            return False
+        sizes = [(Axis(i, dim), size) for i, tensor in enumerate(call.carry) for dim, size in enumerate(tensor.shape)]
+        self.growth.groups = [Group([axis], 0) for axis, size in sizes if isinstance(size, int) and not size]
+        return bool(self.growth.groups)
 
     def padded(self, call: Call, traces: Sequence[Trace], carries: Sequence[Variable]) -> padding.Padded | None:
         varying = self._varying

@@ -66,7 +66,7 @@ def test_with_the_options_of_inductor(function):
     assert "inductor" in ran
 
 
-@loops("cat_onto_a_carry", "cat_under_an_if", "sliding_window", "greedy_suppression", "emits_in_an_inner_while")
+@loops("cat_onto_a_carry", "cat_under_an_if", "grows_and_falls_back", "greedy_suppression", "emits_in_an_inner_while")
 def test_exported_for_any_length(function):
     program = hc.export(hc.roll(Holder(function), strict=True), to(inputs(9), STOCK_DEVICE), dynamic_shapes=ANY_LENGTH)
     assert stock_loops(program)
@@ -92,7 +92,7 @@ def test_in_a_package(function, tmp_path):
         assert_same(*[torch.utils._pytree.tree_leaves(f(*args)) for f in (package, function)])
 
 
-@loops("break_before_the_cat", "greedy_suppression")
+@pytest.mark.parametrize("function", [named("break_before_the_cat"), named("greedy_suppression")])
 def test_exported_without_while_loops(function):
     program = hc.export(hc.roll(Holder(function), strict=True), to(inputs(9), STOCK_DEVICE), while_loops=False)
     assert set(stock_loops(program)) == {"scan"}

@@ -95,6 +95,26 @@ def test_a_broadcast_and_a_new_rank_are_named(mode):
         hc.while_loop(lambda i, h: i < 3, lambda i, h: (i + 1, h[None]), (0, x))
 
 
+@varying
+@pytest.mark.parametrize("keep", [lambda rows: rows, lambda rows: rows[-3:] * 2], ids=["appended", "rewritten"])
+def test_the_gradient_at_a_result_is_whole_or_refused(keep):
+    def function(xs):
+        def step(carry, x):
+            rows = keep(longer(carry[0], x))
+            return (rows, rows.sum(0)), None
+
+        return hc.scan(step, (xs[:2], xs[0]), xs)[0]
+
+    xs = torch.randn(4, 3).to(DEVICE).requires_grad_()
+    with hc.lowered():
+        (rows, total), (alone, _) = function(xs), function(xs)
+    rows.retain_grad(), alone.retain_grad()
+    with pytest.raises(hc.GradientError, match="asks for the gradient at"):
+        (rows.sum() + total.sum()).backward()
+    alone.square().sum().backward()
+    assert_same(alone.grad, 2 * alone)
+
+
 EMPTY = {
     "index": lambda rest: rest[0],
     "max": lambda rest: rest.max(),

@@ -32,6 +32,7 @@ _OPTIONS = {
 }
 # Kernels of one size become one even if they share no memory, as those of a loop's counters and flags do not.
 _FEWER_LAUNCHES = {"aggressive_fusion": True, "score_fusion_memory_threshold": 0}
+_FOR_LOCAL_SIZES = {"online_softmax": False}  # It warns when it splits a reduction of unknown length.
 
 
 def compile_graph(
@@ -46,7 +47,11 @@ def compile_graph(
 
     def compiler(block: Graph, overwrites: dict[int, int], local: Sequence[Hashable]) -> Block:
         if local:
-            return Block(Variants([*free, *local], len(free), options, block, overwrites), overwrites, False)
+            return Block(
+                Variants([*free, *local], len(free), options | known_options(_FOR_LOCAL_SIZES), block, overwrites),
+                overwrites,
+                False,
+            )
         return compile_block(mode, free, options, block, overwrites)
 
     with autograd_cache_off():

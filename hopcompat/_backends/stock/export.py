@@ -19,10 +19,11 @@ from hopcompat._backends.copies import fresh
 from hopcompat._backends.stock import as_floats, gradients
 from hopcompat._backends.stock.operators import Operators, cond
 from hopcompat._compat import export as export_compat
+from hopcompat._compat.symbolic import new_symbols_forgotten
 from hopcompat._context import switches
 from hopcompat._errors import TraceError, fail
 from hopcompat._ir import scans
-from hopcompat._ir.records import Loop, Record, Spec, all_nodes, outputs, result_specs, spec
+from hopcompat._ir.records import Loop, Record, Size, Spec, all_nodes, outputs, result_specs, spec
 from hopcompat._ir.sizes import resolve, resolved, symbols
 
 aten = torch.ops.aten
@@ -167,6 +168,11 @@ class Exported(Operators):
         return xs if is_for_onnx() else fresh(xs)  # The program may be given other strides than the example has.
 
     def apply(self, node: Node, target: Any, args: Any, kwargs: Any) -> Any:
+        if target is aten.add.Tensor and isinstance(start := node.args[1], Size) and not is_for_onnx():
+            # AOTInductor may run a write before the `.item()` that says where to (2.13).
+            offset, symbol = start.value.node.expr.as_coeff_Add()
+            if symbol in self.values and args[0].dtype == torch.int64 and not kwargs:
+                return args[0] + (self.values[symbol].to(args[0].device) + int(offset))
         if target in _STATISTICS:  # Every float that a stock loop carries or returns requires grad.
             args = [arg.detach() if i in _STATISTICS[target] else arg for i, arg in enumerate(args)]
         if target is aten.copy.default and has_backward():  # It has no derivative.
@@ -185,7 +191,13 @@ def _scan_survives_grad(operators: Exported, record: Record, operands: Sequence[
     if any(isinstance(r, Loop) and r.xs for r in records[1:]):
         return False  # An inner scan is not tried until the program runs.
     mode, specs = _compat.fake_mode(), [(Spec.of(tensor), tensor.requires_grad) for tensor in operands]
-    with _compat.outer_modes_off(), mode, torch.enable_grad(), warnings.catch_warnings():
+    with (
+        _compat.outer_modes_off(),
+        mode,
+        new_symbols_forgotten(mode.shape_env),
+        torch.enable_grad(),
+        warnings.catch_warnings(),
+    ):
         warnings.simplefilter("ignore")
         try:
             operators.run(record, [like.zeros().requires_grad_(flag) for like, flag in specs])

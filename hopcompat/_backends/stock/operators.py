@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -42,6 +42,7 @@ class Operators:
     """`sizes` holds the dynamic sizes as the graph that is being traced knows them."""
 
     sizes: Symbols
+    values: Symbols = field(default_factory=dict)  # as tensors, the local ones that this very graph has read
 
     def run(self, record: Record, operands: Sequence[Tensor]) -> list[Tensor]:
         if isinstance(record, Sized):
@@ -54,10 +55,11 @@ class Operators:
 
     def sized(self, scope: Sized, values: Tensor, operands: Sequence[Tensor]) -> list[Tensor]:
         """It needs no operator. A tracer makes a symbol of each `.item()`."""
-        sizes = {symbol: values[position].item() for position, symbol in enumerate(scope.symbols)}
+        tensors = {symbol: values[position] for position, symbol in enumerate(scope.symbols)}
+        sizes = {symbol: tensor.item() for symbol, tensor in tensors.items()}
         for size in sizes.values():
             assume(size >= 0, "A size is negative.")
-        inner = replace(self, sizes=self.sizes | sizes)
+        inner = replace(self, sizes=self.sizes | sizes, values=self.values | tensors)
         require(scope, inner.sizes)
         return evaluate(scope.graphs[0], operands, inner.run, apply=inner.apply, constant=partial(resolve, inner.sizes))
 
@@ -129,7 +131,7 @@ class Operators:
 
     def inside(self, args: Sequence[Any]) -> Operators:
         """These operators, inside a `Function` that was called with `args`."""
-        return replace(self, sizes=dict(zip(self.sizes, self.split(args)[1])))
+        return replace(self, sizes=dict(zip(self.sizes, self.split(args)[1])), values={})
 
     def split(self, args: Sequence[Any]) -> tuple[Sequence[Tensor], Sequence[Any]]:
         """A `Function`'s tensors and sizes."""

@@ -199,7 +199,10 @@ class Checkpointed:
 
         def keep(state: Tensors) -> Tensors:
             here, at = state[: count + 1], (state[0] - first).reshape(1)
-            stacks = [stack.index_put((at,), value[None]) for stack, value in zip(state[count + 1 :], here[1:])]
+            stacks = [
+                stack.index_put((at.to(stack.device),), value[None])
+                for stack, value in zip(state[count + 1 :], here[1:])
+            ]
             return self._trip(operands, here) + stacks
 
         empty = [value.new_zeros((self._segment, *value.shape)) for value in start]
