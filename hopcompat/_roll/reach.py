@@ -21,7 +21,7 @@ from hopcompat._roll import outcomes, output, substitutes
 from hopcompat._roll.convert import convert
 from hopcompat._roll.convert.source import NoSource
 from hopcompat._roll.sites import RUNTIME, Site
-from hopcompat._state import footprint
+from hopcompat._state import collector, footprint
 from hopcompat._state.origins import is_users
 from hopcompat._trace import data_branches
 from hopcompat._trace.session import current_session
@@ -77,7 +77,7 @@ def converted(function: FunctionType) -> CodeType | NoSource:
     outlines = data_branches.current()
     code = function.__code__ if outlines is None else outlines.original_code(function)
     if id(code) not in _conversions:
-        with lock:
+        with lock, collector.paused():
             try:
                 new: CodeType | NoSource = convert(code, function.__globals__, with_loops=_has_own_loops(function))
                 footprint.originals[id(new)] = code

@@ -22,7 +22,7 @@ from hopcompat._compat.layouts import estimates
 from hopcompat._context import switches
 from hopcompat._errors import GROWS, CarryError, GradientError, Peel, StateError, TraceError, describe, fail
 from hopcompat._ir import layouts, tracer
-from hopcompat._ir.records import Spec, is_inexact
+from hopcompat._ir.records import Count, Spec, is_inexact, spec
 from hopcompat._results import conform, split
 from hopcompat._staging import aliasing, join_aliases, result_layouts
 from hopcompat._staging.growth import Growth
@@ -83,6 +83,8 @@ class Capture:
         # Only the graph around it will know if it makes no trip, and so hands on its carries with their gradients.
         is_sure = call.references is not None and call.references.makes_a_trip
         self._may_hand_on = self._repeats and call.kind == "while" and not is_sure and tracer.current() is not None
+        # Each carry with the shape that the first function gave it, once that has returned
+        self.ends: list[tuple[Tensor, Sequence[Count]]] | None = None
         self._is_in_draft = scope.draft is not None
         inexact = [carry for carry in self._carries if is_inexact(carry.spec)]
         may_draft = self._repeats and not self._is_in_draft and not switches.transformed
@@ -123,6 +125,8 @@ class Capture:
             function = _stopping(function, session) if self.call.kind == "while" else function
             growth = Growth() if runs or self._sizes is None else self._sizes.growth
             runs.append(_FunctionTrace(session, function, self._carries, self._rows, runs, growth))
+            ends = runs[0].trace.outputs
+            self.ends = [(carry.source, spec(ends[carry]).shape) for carry in self._carries if carry in ends]
             self._after_each()
         if self._may_hand_on:
             runs[0].trace.differentiable |= {c for c in self._carries if c.requires_grad and c in runs[0].trace.outputs}
@@ -246,9 +250,9 @@ def _declare(call: Call, scope: Scope) -> tuple[list[Variable], list[Variable]]:
         carries.append(carry if role is Role.CARRY else carry.viewed_as(like))
     for tensor, name in zip(call.xs, call.xs_names, strict=True):
         like = scope.example(tensor)
-        spec = Spec(tuple(like.shape[1:]), tensor.dtype, tensor.device)
+        row = Spec(tuple(like.shape[1:]), tensor.dtype, tensor.device)
         rows.append(
-            Variable(Role.ROW, name, spec, tensor, like.stride()[1:], grad and _compat.requires_grad(tensor)).viewed_as(
+            Variable(Role.ROW, name, row, tensor, like.stride()[1:], grad and _compat.requires_grad(tensor)).viewed_as(
                 like
             )
         )

@@ -29,17 +29,18 @@ from torch import Tensor
 from torch.fx.experimental.sym_node import SymNode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
-from hopcompat import _compat
+from hopcompat import _compat, _trees
 from hopcompat._call import Call, Function, Revised, Tree
 from hopcompat._errors import HopCompatError, Peel, TraceError, located, user_line
 from hopcompat._ir import tracer
+from hopcompat._ir.records import Count
 from hopcompat._staging.assignments import Assigned, Changed, Places
 from hopcompat._staging.capture import Capture, Captured
 from hopcompat._staging.flow import Aliases
-from hopcompat._staging.growth import Growth, Settles
+from hopcompat._staging.growth import Settles
 from hopcompat._staging.identity import Identities
 from hopcompat._staging.varying_sizes import Open, Opened, VaryingSizes
-from hopcompat._state import footprint, local_sizes
+from hopcompat._state import collector, footprint, local_sizes
 from hopcompat._state.paths import Slot
 from hopcompat._state.snapshot import Change, Snapshot
 from hopcompat._state.types import Example
@@ -87,7 +88,7 @@ def settle(call: Call, setting: Setting) -> Settled:
     if data_branches.current() is not None:
         return _iterate(call, setting, None)
     outlines = Outlines(setting.join, id(sys._getframe()))
-    with tracer.lock, deadline.spending(), data_branches.watching(outlines):
+    with tracer.lock, collector.paused(), deadline.spending(), data_branches.watching(outlines):
         return footprint.with_hooks(lambda: _iterate(call, setting, outlines))
 
 
@@ -246,9 +247,13 @@ class _Facts:
             return None
         else:
             return None if captured is None or not is_final else self._settled(captured)
-        self._capture = None
-        self._sizes.growth = Growth()  # The carries will have other positions.
+        ends, self._capture = None if self._capture is None else self._capture.ends, None
         places.add(changes)
+        seen = [] if ends is None or not call.repeats else [*ends, *_ends_of(changes)]
+        is_resized = any(str(list(setting.example(tensor).shape)) != str(list(shape)) for tensor, shape in seen)
+        extended = places.extended() if is_resized else call
+        with _compat.outer_modes_off():
+            self._sizes.start_over(extended, seen if is_resized else [])
         return None
 
     def _traced(self) -> Captured | None:
@@ -288,6 +293,11 @@ class _Facts:
         assigned = [*map(Assigned, places.carried.values()), *places.results]
         settled = Settled(capture.call, captured, [*places.carried, *places.produced], touched, assigned)
         return settled._replace(aliases=identities.aliases) if self._follows else settled
+
+
+def _ends_of(changes: list[Change]) -> list[tuple[Tensor, Sequence[Count]]]:
+    pairs = [pair for change in changes for pair in zip(_trees.leaves(change.before), _trees.leaves(change.after))]
+    return [(old, new.shape) for old, new in pairs if isinstance(old, Tensor) and isinstance(new, Tensor)]
 
 
 def _review(closure: Snapshot) -> None:

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 
+import sympy
 from torch import Tensor
 
 from hopcompat import _compat
@@ -12,6 +14,7 @@ from hopcompat._ir.records import Count
 from hopcompat._ir.sizes import example
 from hopcompat._staging import padding
 from hopcompat._staging.growth import Axis, Group, Growth, Settles
+from hopcompat._state.local_sizes import expression
 from hopcompat._state.types import Example
 from hopcompat._trace.session import current_session
 from hopcompat._trace.variables import Trace, Variable
@@ -47,13 +50,39 @@ class VaryingSizes:
         except Settles:
             self._varying.is_used = True
             raise
-        if is_revised and self._open is not None:
-            # The next call will start from other sizes.
-            axes = [(call.carry[carry], dim) for group in self.growth.groups for carry, dim in group.axes]
-            if any([self._open(tensor, dim) for tensor, dim in (*axes, *((xs, 0) for xs in call.xs))]):
-                self.growth.keep_bases_whole(call.carry, self._example)
-                raise Opened
+        if is_revised and self._opens_sizes(call):
+            raise Opened
         return is_revised
+
+    def start_over(self, call: Call, seen: Sequence[tuple[Tensor, Sequence[Count]]]) -> None:
+        """The carries have other positions now. `seen` has some, each with its shape after a trip from its start.
+
+        If they only gain rows, they are taken to go on doing so, which saves a trace.
+        """
+        is_fresh, self.growth = not self.growth.groups, Growth()
+        if not is_fresh or not seen or not call.repeats or not self._varying.is_allowed:
+            return
+        shapes = {id(tensor): shape for tensor, shape in seen}
+        steps: dict[sympy.Expr, list[Axis]] = defaultdict(list)
+        for position, tensor in enumerate(call.carry):
+            before = self._example(tensor).shape
+            for dim, (old, new) in enumerate(zip(before, shapes.get(id(tensor), before))):
+                if (step := expression(new) - expression(old)) == 0:
+                    continue
+                if not step.is_Integer or step < 0 or example(old) < 2:
+                    return
+                steps[step].append(Axis(position, dim))
+        if steps and len({id(tensor) for tensor in call.carry}) == len(call.carry):
+            self.growth.groups = [*map(Group, steps.values())]
+            self._opens_sizes(call)
+
+    def _opens_sizes(self, call: Call) -> bool:
+        """The next call of a kept program will start from other sizes."""
+        axes = [(call.carry[carry], dim) for group in self.growth.groups for carry, dim in group.axes]
+        if self._open is None or not any([self._open(t, dim) for t, dim in (*axes, *((xs, 0) for xs in call.xs))]):
+            return False
+        self.growth.keep_bases_whole(call.carry, self._example)
+        return True
 
     def guess_empty_ones_grow(self, call: Call) -> bool:
         """For a trace that has failed, perhaps on a side that only a later trip takes. Returns whether to try again."""

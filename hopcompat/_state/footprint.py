@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import gc
 import os
 import sys
 import threading
@@ -20,6 +19,7 @@ from typing import Any, NamedTuple, ParamSpec, TypeVar
 import torch
 
 from hopcompat import _trees
+from hopcompat._state import collector
 from hopcompat._state.bytecode import Uses, uses_of
 from hopcompat._state.origins import Origin, module_of, origin
 from hopcompat._state.volatile import volatile_builtin, volatile_frame
@@ -151,7 +151,7 @@ def watching() -> Iterator[None]:
     sees_builtins = sys.getprofile() is None or callable(sys.getprofile())
     get, install = (sys.getprofile, sys.setprofile) if sees_builtins else (sys.gettrace, sys.settrace)
     previous: Any = get()
-    watcher, collects = _Watcher(id(sys._getframe(2)), sees_builtins), gc.isenabled()
+    watcher = _Watcher(id(sys._getframe(2)), sees_builtins)
     notice = watcher.hook()
 
     def chained(frame: FrameType, event: Any, argument: object) -> Any:
@@ -164,20 +164,18 @@ def watching() -> Iterator[None]:
     _thread.hook = hook
     _thread.profiler, _thread.resume = previous, lambda: watcher.has_raised and install(hook)
     _thread.seen.pop(id(_probe.__code__), None)
-    gc.disable()  # Its callbacks and finalizers are no part of the body.
-    install(hook)
-    try:
-        _probe()
-        yield
-    finally:
-        is_displaced = get() is not hook
-        if not is_displaced or get() is None:
-            install(previous)
-        for footprint in _thread.footprints:
-            footprint.is_blind |= not watcher.has_run or (is_displaced and not watcher.has_raised)
-        _thread.hook, _thread.profiler, _thread.resume = None, None, lambda: None
-        if collects:
-            gc.enable()
+    with collector.paused():  # Its callbacks and finalizers are no part of the body.
+        install(hook)
+        try:
+            _probe()
+            yield
+        finally:
+            is_displaced = get() is not hook
+            if not is_displaced or get() is None:
+                install(previous)
+            for footprint in _thread.footprints:
+                footprint.is_blind |= not watcher.has_run or (is_displaced and not watcher.has_raised)
+            _thread.hook, _thread.profiler, _thread.resume = None, None, lambda: None
 
 
 def _probe() -> None:

@@ -160,7 +160,7 @@ class Session(Tracer):
         ]
 
     def listener(self) -> Listener:
-        return Questions(self)
+        return Questions(self, self.recorder.requirements, self.scope.varying.postponed)
 
     def size_of(self, count: Tensor, most: Count | None = None, example: int | None = None) -> torch.SymInt:
         """A local size for the value of a tensor, which must be from 0 to `most`. Equal calls give one size."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import NoReturn, Protocol
 
 import sympy
 import torch
@@ -13,11 +13,9 @@ from torch.fx.experimental.sym_node import SymNode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from hopcompat._compat.symbolic import asker, asks_about_layout
-from hopcompat._errors import TraceError, is_library
+from hopcompat._errors import HopCompatError, TraceError, is_library
+from hopcompat._ir.requirements import Requirements
 from hopcompat._state.numbers import as_tensor
-
-if TYPE_CHECKING:
-    from hopcompat._trace.session import Session
 
 NEEDS_A_VALUE = (
     "The body needs the value of a size that varies, as `len(x)`, `range(n)`, `int(n)` and `x.unbind()` do.\n"
@@ -42,18 +40,28 @@ class Varying:
     postponed: list[SymNode] | None = None
 
 
+class Asked(Protocol):
+    """What `Questions` needs of a session."""
+
+    is_in_backward: bool
+
+    def ask(self, tensor: Tensor) -> bool | None: ...
+
+    def refuse(self, kind: type[HopCompatError], message: str) -> NoReturn: ...
+
+
 class Questions:
     """The user's question about a local size makes a branch. Torch's own chooses among ways, and is guessed."""
 
-    def __init__(self, session: Session) -> None:
-        self._session, self._requirements = session, session.recorder.requirements
+    def __init__(self, session: Asked, requirements: Requirements, postponed: list[SymNode] | None) -> None:
+        self._session, self._requirements, self._postponed = session, requirements, postponed
         self._conditions: dict[sympy.Basic, Tensor] = {}
 
     def require(self, condition: torch.SymBool) -> None:
         self._requirements.require(condition)
 
     def postpone(self, question: SymNode) -> sympy.Basic | None:
-        postponed = self._session.scope.varying.postponed
+        postponed = self._postponed
         if postponed is None or question.pytype is not bool or question.hint is None:
             return None
         symbols = question.expr.free_symbols

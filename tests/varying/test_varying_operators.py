@@ -72,6 +72,21 @@ def test_state_that_grows_from_call_to_call(window, target):
 
 
 @varying
+@pytest.mark.parametrize("target", ["lowered", "tuned"])
+def test_a_list_of_caches_that_grows_in_step_with_a_carry(target):
+    def forward(m, xs):
+        def step(weights, x):
+            m.caches = [torch.cat([cache, m.f(x)[None]]) for cache in m.caches]
+            weights = torch.cat([weights, x[:1]])
+            return weights, weights @ (m.caches[0] * m.caches[1])
+
+        m.caches = [xs[:2], xs[1:3]]
+        return m.ops.scan(step, xs[0, :2], xs), m.caches
+
+    compare(Fn(forward, f=nn.Linear(3, 3)), (torch.randn(6, 3, requires_grad=True),), target, grad=True)
+
+
+@varying
 def test_draws_of_a_size_that_varies():
     def step(rows, _):
         rows = torch.cat([rows, torch.ones_like(rows[:1])])

@@ -26,6 +26,7 @@ from hopcompat._backends.cpp.values import View
 from hopcompat._ir.optimize import optimized
 from hopcompat._ir.records import Branch, Size, all_nodes, inputs, outputs, spec
 from hopcompat._ir.sizes import is_unknown
+from hopcompat._state import collector
 
 __all__ = ["Compiled", "code_of", "compile_graph", "suits", "torch_calls"]
 
@@ -34,6 +35,7 @@ aten = torch.ops.aten
 _code: weakref.WeakKeyDictionary[Graph, weakref.ref[Compiled]] = weakref.WeakKeyDictionary()
 
 
+@collector.paused()
 def compile_graph(graph: Graph, symbols: Sequence[sympy.Symbol]) -> Compiled:
     """The sizes in `graph` are expressions over `symbols`, which belong to the active fake mode."""
     code, operands, results = _written(graph)

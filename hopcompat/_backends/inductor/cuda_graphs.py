@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import gc
 import threading
 from collections.abc import Callable, Iterator
 
@@ -15,6 +14,7 @@ from torch.fx import Graph, Node
 from hopcompat import _compat
 from hopcompat._compat.cuda_graphs import stop_allocating_to
 from hopcompat._compat.inductor import is_generated
+from hopcompat._state import collector
 
 Pool = tuple[int, int]
 
@@ -66,7 +66,7 @@ def captured(launch: Callable[[], object], device: torch.device, pool: Pool) -> 
 
     Graphs that share a `pool` share the memory for their temporaries.
     """
-    with _lock, torch.cuda.device(device), _no_collection():
+    with _lock, torch.cuda.device(device), collector.paused():
         graph, (stream, workspaces) = torch.cuda.CUDAGraph(), _beside(torch.cuda.current_stream())
         stream.wait_stream(torch.cuda.current_stream())
         try:
@@ -117,15 +117,3 @@ def _capturing(graph: torch.cuda.CUDAGraph, pool: Pool) -> Iterator[None]:
         yield
     finally:
         graph.capture_end()
-
-
-@contextlib.contextmanager
-def _no_collection() -> Iterator[None]:
-    """To free another graph would spoil the capture."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
