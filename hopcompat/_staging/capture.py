@@ -132,6 +132,14 @@ class Capture:
             runs[0].trace.differentiable |= {c for c in self._carries if c.requires_grad and c in runs[0].trace.outputs}
         return runs
 
+    def _run_again(self, sessions: contextlib.ExitStack) -> _FunctionTrace:
+        """The local sizes stay those of the trace that counts."""
+        sizes = [] if self._sizes is None else [(group, group.size) for group in self._sizes.growth.groups]
+        (run,) = self._run(self.call.functions[:1], sessions)
+        for group, size in sizes:
+            group.size = size
+        return run
+
     def _variables(self, runs: list[_FunctionTrace]) -> list[Variable]:
         return list(dict.fromkeys([*self._carries, *self._rows, *(v for run in runs for v in run.trace.inputs)]))
 
@@ -159,7 +167,7 @@ class Capture:
             aliasing.check_carries(runs[0].shared, written, read)
             aliasing.check_starts([pair for run in runs for pair in run.stale])
             if not call.xs or not statically_known_true(self.scope.example(call.xs[0]).shape[0] <= 1):
-                _check_later_trips(runs[0], self._carries, lambda: self._run(call.functions[:1], sessions)[0])
+                _check_later_trips(runs[0], self._carries, lambda: self._run_again(sessions))
         if (enclosing := current_session()) is not None:
             enclosing.history.inner_may_copy |= any(run.session.history.may_hang_on_layout() for run in runs)
         elif _compat.is_compiling():

@@ -31,8 +31,8 @@ CONFIGS = {
     "whisper": lambda: tf.WhisperConfig(
         num_mel_bins=4, max_source_positions=6, max_target_positions=256, begin_suppress_tokens=None, **_SEQUENCES
     ),
-    "mistral": lambda: tf.MistralConfig(sliding_window=6, **_LLAMA),
-    "gemma2": lambda: tf.Gemma2Config(sliding_window=6, head_dim=4, **_LLAMA),
+    "mistral": lambda: tf.MistralConfig(sliding_window=16, **_LLAMA),
+    "gemma2": lambda: tf.Gemma2Config(sliding_window=16, head_dim=4, **_LLAMA),
     "qwen3": lambda: tf.Qwen3Config(head_dim=4, **_LLAMA),
     "phi": lambda: tf.PhiConfig(**_LLAMA),
     "neox": lambda: tf.GPTNeoXConfig(rotary_pct=0.5, **_LLAMA),

@@ -57,7 +57,7 @@ def test_compiled_for_any_prompt_length(name):
         assert [function(*to(args, DEVICE)).tolist() for args in calls] == expected
     assert len(expected[0][0]) < LIMIT + (1 if model.model.config.is_encoder_decoder else 5)
     assert ran and set(loops(seen)) == {"while_loop"}
-    # The length of an encoder's output gets its symbol once it has varied. A window may be full or not at the start.
+    # The length of an encoder's output gets its symbol once it has varied.
     assert len(loops(seen)) <= (1 if name in ("gpt2", "llama", "whisper") else 3)
 
 

@@ -324,6 +324,15 @@ def asks_for_the_type_of_a_size(xs, w):
     return rows
 
 
+def changes_its_layout(xs, w):
+    rows, h = xs[:2], w
+    for x in xs:
+        flat = (h * 2).reshape(-1)
+        flat += 1
+        rows, h = torch.cat([rows, (flat[:4] + x)[None]]), (h * 0.9).T
+    return rows, h
+
+
 def grows_in_a_dict(xs, w):
     cache = {"layers": [xs[:1], xs[:2].T]}
     for x in xs:
