@@ -249,7 +249,9 @@ class _Facts:
             return None if captured is None or not is_final else self._settled(captured)
         ends, self._capture = None if self._capture is None else self._capture.ends, None
         places.add(changes)
-        seen = [] if ends is None or not call.repeats else [*ends, *_ends_of(changes)]
+        # A new number may raise questions that start the traces over. It would then tie the sizes to its first value.
+        has_numbers = any(held_type.kinds for held_type in places.carried.values())
+        seen = [] if ends is None or has_numbers or not call.repeats else [*ends, *_ends_of(changes)]
         is_resized = any(str(list(setting.example(tensor).shape)) != str(list(shape)) for tensor, shape in seen)
         extended = places.extended() if is_resized else call
         with _compat.outer_modes_off():

@@ -58,7 +58,7 @@ def test_compiled_for_any_prompt_length(name):
     assert len(expected[0][0]) < LIMIT + (1 if model.model.config.is_encoder_decoder else 5)
     assert ran and set(loops(seen)) == {"while_loop"}
     # The length of an encoder's output gets its symbol once it has varied.
-    assert len(loops(seen)) <= (1 if name in ("gpt2", "llama", "whisper") else 3)
+    assert len(loops(seen)) <= (3 if name in ("t5", "bart") else 1)
 
 
 @pytest.mark.parametrize("name", ["llama", *(pytest.param(name, marks=full) for name in ("gpt2", "t5", "whisper"))])
