@@ -134,7 +134,7 @@ class Recorder(FakeTensorMode):
             raise DataDependentOutputException(func)
         if func is aten.as_strided_scatter.default:
             return self.laid_out_as(self._through_window(_compat.bound_arguments(func, args, kwargs)), args[0])
-        self._adopt([item for arg in args for item in (arg if isinstance(arg, (tuple, list)) else [arg])])
+        self._adopt(item for arg in args for item in (arg if isinstance(arg, (tuple, list)) else [arg]))
         has_local_sizes = bool(local_sizes.table(self.shape_env))
         if has_local_sizes and (result := self._through_lookup(func, args, kwargs)) is not None:
             return result

@@ -31,15 +31,17 @@ def symbols(record: Record, operands: Sequence[Tensor]) -> Symbols:
     if mode is None or mode.shape_env is None:
         return {}
     sizes = [size for operand in operands for size in (*operand.shape, *operand.stride())]
-    for node in all_nodes(record):
+    nodes = all_nodes(record)
+    for node in nodes:
         sizes.extend(node.meta["spec"].shape if "spec" in node.meta else ())
         map_aggregate((node.args, node.kwargs), lambda a: sizes.append(a.value) if isinstance(a, Size) else None)
-    loops = [record, *(node.meta.get("record") for node in all_nodes(record))]
-    sizes += [loop.most_trips.value for loop in loops if isinstance(loop, Loop) and isinstance(loop.most_trips, Size)]
     bound = set()
-    for scope in scopes_in(record):
-        bound.update(scope.symbols)
-        sizes += [required.condition.value for required in scope.requires if isinstance(required.condition, Size)]
+    for inner in (record, *(node.meta.get("record") for node in nodes)):
+        if isinstance(inner, Loop) and isinstance(inner.most_trips, Size):
+            sizes.append(inner.most_trips.value)
+        elif isinstance(inner, Sized):
+            bound.update(inner.symbols)
+            sizes += [required.condition.value for required in inner.requires if isinstance(required.condition, Size)]
     return symbols_in(sizes, operands, bound)
 
 

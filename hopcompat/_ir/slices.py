@@ -55,6 +55,12 @@ class Part(NamedTuple):
         return shape, strides, offset
 
 
+def padded(tensor: Tensor, dim: int, size: Count) -> Tensor:
+    """`tensor`, followed by zeros up to `size`."""
+    zeros = tensor.new_zeros((*tensor.shape[:dim], size, *tensor.shape[dim + 1 :]))
+    return Part(dim, 0, tensor.shape[dim]).replaced(zeros, tensor)
+
+
 Known = Callable[[bool | torch.SymBool], bool]
 
 

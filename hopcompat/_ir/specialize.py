@@ -7,7 +7,6 @@ from collections.abc import Callable
 from functools import cache, partial
 from typing import Any, cast
 
-import torch
 from torch import Tensor
 from torch.fx import Graph
 from torch.fx.node import Argument, map_aggregate
@@ -15,6 +14,7 @@ from torch.fx.node import Argument, map_aggregate
 from hopcompat._ir.marks import Custom
 from hopcompat._ir.records import Record, Size, Sized, with_graphs
 from hopcompat._ir.sizes import Symbols, require, resolve, resolved
+from hopcompat._state.local_sizes import SYMBOLIC
 
 
 def specialized(graph: Graph, values: Symbols) -> Graph:
@@ -34,7 +34,7 @@ def specialized(graph: Graph, values: Symbols) -> Graph:
 
 def _argument(values: Symbols, argument: Argument) -> Argument:
     value = resolve(values, argument)
-    return cast(Argument, Size(value)) if isinstance(value, (torch.SymInt, torch.SymFloat, torch.SymBool)) else value
+    return cast(Argument, Size(value)) if isinstance(value, SYMBOLIC) else value
 
 
 def _rule(rule: Custom, values: Symbols) -> Custom:

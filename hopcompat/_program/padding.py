@@ -13,7 +13,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from hopcompat import _compat
 from hopcompat._compat.symbolic import assume
 from hopcompat._ir.records import Count
-from hopcompat._ir.slices import Part
+from hopcompat._ir.slices import Part, padded
 from hopcompat._state.numbers import as_tensor
 from hopcompat._trace.session import current_session
 
@@ -67,8 +67,7 @@ def _padded(tensor: Tensor, dim: int, size: Count) -> Tensor:
         return tensor
     if not _compat.is_tracing():
         return aten.constant_pad_nd(tensor, [0, 0] * (tensor.dim() - 1 - dim) + [0, size - tensor.shape[dim]])
-    buffer = tensor.new_zeros((*tensor.shape[:dim], size, *tensor.shape[dim + 1 :]))
-    return Part(dim, 0, tensor.shape[dim]).replaced(buffer, tensor)
+    return padded(tensor, dim, size)
 
 
 def _front(tensor: Tensor, dim: int, size: Count) -> Tensor:

@@ -14,7 +14,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from hopcompat import _compat
 from hopcompat._assertions import ensure
 from hopcompat._errors import TraceError
-from hopcompat._ir import layouts
+from hopcompat._ir import layouts, slices
 from hopcompat._program import lists
 from hopcompat._roll import outcomes, ragged
 from hopcompat._roll.packing import BARE_TENSOR, Differs, Opaque, Packed, Unrollable, pack, unpack
@@ -134,8 +134,8 @@ def as_output(part: object, name: str, device: torch.device) -> Segment:
     segment = as_segment(part if type(part) is Segment else ragged.with_fixed_shapes(part), name, device)
     if (most := ragged.largest(segment.padded.tensors[0].shape[0])) is None:
         return segment
-    is_item = ragged.padded(mask_of(segment), 0, most)
-    return Segment(segment.padded.map(lambda rows: ragged.padded(rows, 0, most)), is_item)
+    is_item = slices.padded(mask_of(segment), 0, most)
+    return Segment(segment.padded.map(lambda rows: slices.padded(rows, 0, most)), is_item)
 
 
 def joined(segments: Sequence[Segment], name: str) -> Segment:

@@ -11,8 +11,8 @@ from torch import Tensor
 from hopcompat import _compat, _trees
 from hopcompat._compat import pytree
 from hopcompat._compat.symbolic import assume, size_of
+from hopcompat._ir import slices
 from hopcompat._ir.records import Count
-from hopcompat._ir.slices import Part
 from hopcompat._state import local_sizes
 from hopcompat._state.numbers import as_tensor
 from hopcompat._trace.session import current_session
@@ -36,7 +36,7 @@ def _rebuilt(children: Any, dim: int) -> Tensor | Ragged:
     if (session := current_session()) is not None:
         return padded.narrow(dim, 0, session.size_of(size, most=padded.shape[dim]))
     assume((count := size.item()) >= 0, "A size is negative.")
-    return Part(dim, 0, count).of(padded) if _compat.is_tracing() else padded.narrow(dim, 0, count).contiguous()
+    return slices.Part(dim, 0, count).of(padded) if _compat.is_tracing() else padded.narrow(dim, 0, count).contiguous()
 
 
 pytree.register_pytree_node(
@@ -57,11 +57,6 @@ def largest(size: Count) -> Count | None:
     return None if most is None else size_of(size.node.shape_env, most)
 
 
-def padded(tensor: Tensor, dim: int, size: Count) -> Tensor:
-    zeros = tensor.new_zeros((*tensor.shape[:dim], size, *tensor.shape[dim + 1 :]))
-    return Part(dim, 0, tensor.shape[dim]).replaced(zeros, tensor)
-
-
 def with_fixed_shapes(item: object) -> object:
     """`item`, with a `Ragged` for each tensor that has one size which varies."""
     session = current_session()
@@ -74,7 +69,7 @@ def with_fixed_shapes(item: object) -> object:
         if not isinstance(leaf, Tensor) or len(varying) != 1:
             return leaf
         ((dim, most),) = varying
-        return Ragged(padded(leaf, dim, most), as_tensor(leaf.shape[dim], _CPU), dim)
+        return Ragged(slices.padded(leaf, dim, most), as_tensor(leaf.shape[dim], _CPU), dim)
 
     leaves, structure = _trees.flatten(item)
     new = [*map(fixed, leaves)]
