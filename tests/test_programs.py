@@ -515,3 +515,11 @@ def test_torch_s_checkpoint_around_a_loop_is_compiled_or_says_so(reentrant):
         gradients = [(y.sum().backward(), x.grad, setattr(x, "grad", None))[1] for y in (actual, expected)]
     assert_same((actual, gradients[0]), (expected, gradients[1]))
     assert len(ran) == (0 if reentrant else 3)  # forward, again, and backward
+
+
+def test_an_int_in_a_list_stays_an_int_for_a_body_that_asks():
+    model = Fn(lambda m, xs: hc.map(lambda x: x * (m.dims[0] if isinstance(m.dims[0], int) else -1), xs), dims=[2])
+    compiled, xs = hc.compile(model), torch.randn(4, 3).to(DEVICE)
+    with hc._context.setting(validates=False):
+        for model.dims[0] in (2, 3, 5):
+            assert_same(compiled(xs), xs * model.dims[0])

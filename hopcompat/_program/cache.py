@@ -200,7 +200,9 @@ def _entry(site: _Site, request: Request, call: Call, sizes: Sizes, compiler: Co
     start = time.perf_counter()
     with footprint.recording() as ran, sizes.standing_in():
         staged = stage(call, sizes=sizes)
-    is_tested = any(not ran.uses.int_tests.isdisjoint(re.findall(r"\w+", slot.name)[-1:]) for slot in sizes.numbers)
+    # In `model.dims[0]` the name is `dims`.
+    names = [name for slot in sizes.numbers for name in re.findall(r"[^\W\d]\w*", slot.name)[-1:]]
+    is_tested = not ran.uses.int_tests.isdisjoint(names)
     if is_tested or (sizes.symbols and (ran.sees_symbol or ran.uses.reads_strides)):
         raise _TellsSymbol("The body can tell a symbol from a number.")
     if sizes.symbols and any(part.failure is not None for part in staged.program.parts):
