@@ -6,12 +6,14 @@ import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
+from benchmarks.fields import FIELDS
 from benchmarks.recurrent import RECURRENT
 
 LARGE = "lstm-1024"
 SIX_LOOPS = [name for name in RECURRENT if name != LARGE]
 OTHERS = ["cell", "mnist", "stack", "decode"]
-WORKLOADS = [*SIX_LOOPS, LARGE, *OTHERS]
+TEN_LOOPS = list(FIELDS)
+WORKLOADS = [*SIX_LOOPS, LARGE, *TEN_LOOPS, *OTHERS]
 SECTIONS = [*WORKLOADS, "cold", "overheads", "first-call", "scaling", "checkpoints", "transforms", "roll"]
 DEFAULT_SECTIONS = [*WORKLOADS, "cold", "overheads"]
 

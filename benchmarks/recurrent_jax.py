@@ -83,19 +83,19 @@ def kalman(w: Weights, carry: Any, z: Any) -> Any:
 STEPS = {"Lstm": lstm, "NormLstm": norm_lstm, "Gru": gru, "Spiking": spiking, "Rk4": rk4, "Kalman": kalman}
 
 
-def prepare(source: Any, train: bool) -> Callable[[], tuple[Any, Any]]:
+def prepare(source: Any, train: bool, step: Callable[..., object]) -> Callable[[], tuple[Any, Any]]:
     """A call that gives the output and the gradients."""
 
     def array(tensor: Any) -> Any:
         return jnp.asarray(tensor.detach().cpu().contiguous().numpy())
 
-    step = STEPS[type(source).__name__]
-    weights = {name: array(value.t() if "weight" in name else value) for name, value in source.named_parameters()}
+    weights = {name: array(p.t() if "weight" in name and p.dim() == 2 else p) for name, p in source.named_parameters()}
+    buffers = {name: array(buffer) for name, buffer in source.named_buffers() if name != "data"}
     start, data = jax.tree.map(array, source.start(source.data)), array(source.data)
 
-    def objective(weights: Weights, start: Any, data: Any) -> Any:
-        output = jax.lax.scan(lambda carry, x: step(weights, carry, x), start, data)[1]
+    def objective(weights: Weights, buffers: Weights, start: Any, data: Any) -> Any:
+        output = jax.lax.scan(lambda carry, x: step(weights | buffers, carry, x), start, data)[1]
         return jnp.square(output).mean(), output
 
     function = jax.jit(jax.grad(objective, has_aux=True) if train else lambda *args: ([], objective(*args)[1]))
-    return lambda: jax.block_until_ready(function(weights, start, data))[::-1]
+    return lambda: jax.block_until_ready(function(weights, buffers, start, data))[::-1]

@@ -19,6 +19,7 @@ import torch
 from torch.utils import _pytree as pytree
 
 import hopcompat as hc
+from benchmarks.fields import FIELDS
 from benchmarks.plan import Job
 from benchmarks.recurrent import RECURRENT, Recurrent
 from benchmarks.rolled import PYTHON_LOOPS
@@ -53,11 +54,13 @@ def contender(name: str, model: Any, device: str) -> Callable[[Any], Any]:
 
 def prepare(name: str, model: Any, device: str, train: bool) -> Callable[[], tuple[Any, Any]]:
     if name == "jax":
-        from benchmarks import recurrent_jax, transforms_jax, with_jax
+        from benchmarks import fields_jax, recurrent_jax, transforms_jax, with_jax
 
         if isinstance(model, tuple(TRANSFORMED.values())):
             return transforms_jax.prepare(model, train)
-        return (recurrent_jax if isinstance(model, Recurrent) else with_jax).prepare(model, train)
+        if isinstance(model, Recurrent):
+            return recurrent_jax.prepare(model, train, (recurrent_jax.STEPS | fields_jax.STEPS)[type(model).__name__])
+        return with_jax.prepare(model, train)
     wait = torch.cuda.synchronize if device == "cuda" else lambda: None
     if device == "xla":
         import torch_xla
@@ -115,8 +118,8 @@ def pin(cores: list[int]) -> None:
 
 def build(job: Job) -> Any:
     torch.manual_seed(0)
-    if job.workload in RECURRENT:
-        kind, sizes = RECURRENT[job.workload]
+    if job.workload in RECURRENT | FIELDS:
+        kind, sizes = (RECURRENT | FIELDS)[job.workload]
         return kind(*sizes)
     return (WORKLOADS | TRANSFORMED | PYTHON_LOOPS)[job.workload](**dict(job.sizes))
 
