@@ -81,7 +81,10 @@ def sde(w: Weights, y: Array, noise: Array) -> Pair:
 
 def conv_gru(w: Weights, h: Array, x: Array) -> Pair:
     def conv(name: str, *parts: Array) -> Array:
-        return jax.lax.conv(jnp.concatenate(parts, 1), w[f"{name}.weight"], (1, 1), "SAME") + w[f"{name}.bias"][:, None, None]
+        return (
+            jax.lax.conv(jnp.concatenate(parts, 1), w[f"{name}.weight"], (1, 1), "SAME")
+            + w[f"{name}.bias"][:, None, None]
+        )
 
     reset, keep = jnp.split(sigmoid(conv("gates", x, h)), 2, 1)
     h = keep * h + (1 - keep) * jnp.tanh(conv("new", x, reset * h))

@@ -1,9 +1,10 @@
-"""`hopcompat.compile`: each operator as a kept program, and `torch.compile` for the code around them."""
+"""`hopcompat.compile`: each operator as a kept program, and the code around them as it is."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
+import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, ParamSpec, TypeVar, overload
@@ -13,6 +14,8 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from hopcompat import _compat, _context, _requirements
+from hopcompat._compat.roll import mark_compiled
+from hopcompat._operators.values import check_callable
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -27,16 +30,21 @@ def compile(fn: F, **kwargs: Any) -> F: ...
 @overload
 def compile(fn: None = None, **kwargs: Any) -> Callable[[F], F]: ...
 def compile(fn: Any = None, **kwargs: Any) -> Any:
-    """`torch.compile(fn, **kwargs)`, set up so that loops run fastest. No global setting changes.
+    """Compiles the loops and branches in `fn`. It takes the arguments of `torch.compile`, and changes no setting.
 
     Each loop and branch is traced once and compiled on its own, forward and backward, for any length. On the CPU it
-    becomes C++, and on CUDA its trips are replayed as CUDA graphs. `mode` and `options` are Inductor's, which then
-    compiles it. With a `backend` this is plain `torch.compile`.
+    becomes C++, and on CUDA its trips are replayed as CUDA graphs. The code around them runs as it is.
+
+    With `mode="default"`, `torch.compile` takes that code. With any other `mode`, or with `options`, Inductor compiles
+    the loops too. With a `backend` this is plain `torch.compile`.
     """
     if fn is None:
         return functools.partial(compile, **kwargs)
-    if "backend" in kwargs or kwargs.get("disable"):
+    if "backend" in kwargs or kwargs.get("disable") or _compat.compiling_is_off():
         return torch.compile(fn, **kwargs)
+    if not kwargs.get("mode") and not kwargs.get("options"):
+        inspect.signature(torch.compile).bind(fn, **kwargs)
+        return _without_dynamo(fn, _Scope(_programs_of(fn, {}, kwargs.get("dynamic"))))
     mode = kwargs.pop("mode", None) or "default"
     graphs = {"triton.cudagraphs": False} if mode.endswith("no-cudagraphs") else {}  # For loops, they are the default.
     options = {**_compat.mode_options(mode), **graphs, **(kwargs.pop("options", None) or {})}
@@ -44,6 +52,13 @@ def compile(fn: Any = None, **kwargs: Any) -> Any:
     compiled = torch.compile(fn, backend=_Around(options), **kwargs)
     scope = _Scope(_programs_of(fn, options, kwargs.get("dynamic")))
     return _compat.wrap_compiled(compiled, scope) if isinstance(compiled, torch.nn.Module) else scope(compiled)
+
+
+def _without_dynamo(fn: Callable[..., object], scope: _Scope) -> Callable[..., object]:
+    from hopcompat._compat.compiled_module import CompiledModule
+
+    check_callable(fn, "fn")
+    return CompiledModule(fn, scope) if isinstance(fn, torch.nn.Module) else scope(fn)  # type: ignore[arg-type]
 
 
 def _programs_of(fn: object, options: dict[str, object], dynamic: bool | None) -> _context.Programs:
@@ -64,7 +79,7 @@ class _Scope:
     def __call__(self, function: Callable[P, T]) -> Callable[P, T]:
         programs, switches = self.programs, _context.switches
 
-        @functools.wraps(function)
+        @functools.wraps(function, updated=functools.WRAPPER_UPDATES if inspect.isroutine(function) else ())
         def with_programs(*args: P.args, **kwargs: P.kwargs) -> T:
             if torch.compiler.is_dynamo_compiling():  # The outermost compiled function decides.
                 return function(*args, **kwargs)
@@ -76,7 +91,8 @@ class _Scope:
                 switches.programs = before
 
         _compat.never_a_frame(with_programs)
-        return with_programs
+        programs.entry = with_programs.__code__
+        return mark_compiled(with_programs, function)
 
 
 @dataclass

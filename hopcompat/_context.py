@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import threading
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from types import CodeType
 from typing import Any, Literal, NamedTuple, Protocol
 
 import torch
@@ -20,8 +22,13 @@ Draws = dict[tuple[object, int], set[tuple[int, bool]]]
 
 class Programs(Protocol):
     calls: int
+    entry: CodeType | None
+    plans: dict[object, Any]
+    shortcuts: dict[object, Any]
 
     def call(self, request: Request) -> tuple[list[Tensor], Tree]: ...
+
+    def warm_call(self, body: object, given: tuple[object, ...]) -> tuple[list[Tensor], Tree] | None: ...
 
 
 @dataclass
@@ -80,14 +87,25 @@ class _Switches(threading.local):
 switches = _Switches()
 
 
-@contextlib.contextmanager
-def setting(**values: object) -> Iterator[None]:
-    before = {name: getattr(switches, name) for name in values}
-    vars(switches).update(values)
-    try:
-        yield
-    finally:
-        vars(switches).update(before)
+class Setting:
+    """A block in which a thread's state has these values. A generator would take twice as long to enter."""
+
+    __slots__ = ("_before", "_state", "_values")
+
+    def __init__(self, state: threading.local, **values: object) -> None:
+        self._state, self._values = state, values
+
+    def __enter__(self) -> None:
+        state, self._before = self._state.__dict__, {}
+        for name in self._values:
+            self._before[name] = state[name]
+        state.update(self._values)
+
+    def __exit__(self, *_: object) -> None:
+        self._state.__dict__.update(self._before)
+
+
+setting = functools.partial(Setting, switches)
 
 
 def lowered() -> contextlib.AbstractContextManager[None]:
@@ -107,8 +125,9 @@ def _lowered() -> Iterator[None]:
 
 def checkpoints_outside() -> int:
     """The value for that switch, in a block that switches lowering on."""
-    is_on = switches.lowered or switches.after_break
-    return switches.checkpoints_outside if is_on else len(_compat.reentrant_checkpoints())
+    if switches.lowered or switches.after_break:
+        return switches.checkpoints_outside
+    return len(_compat.reentrant_checkpoints()) if _compat.in_function_forward() else 0
 
 
 def lower_in_recomputation() -> None:
@@ -127,12 +146,12 @@ def lower_in_recomputation() -> None:
 
 def switches_in_recomputation(ctx: Any) -> dict[str, Any]:
     """Those that a reentrant checkpoint's backward will set. The caller may add to them."""
-    if not isinstance(ctx.run_function, _Under):
-        ctx.run_function = _Under({}, ctx.run_function)
+    if not isinstance(ctx.run_function, Under):
+        ctx.run_function = Under({}, ctx.run_function)
     return ctx.run_function.values
 
 
-class _Under(NamedTuple):
+class Under(NamedTuple):
     """A function, and the switches that it runs under."""
 
     values: dict[str, object]

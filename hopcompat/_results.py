@@ -30,7 +30,7 @@ def join(layout: Layout, tensors: Sequence[Tensor]) -> Any:
     if layout[1] is None:
         return tensors[0]
     rest = iter(tensors)
-    return pytree.tree_unflatten([next(rest) if present else None for present in layout[0]], layout[1])
+    return _trees.unflatten([next(rest) if present else None for present in layout[0]], layout[1])
 
 
 def same_type(a: Any, b: Any, any_sizes: bool = False) -> bool:

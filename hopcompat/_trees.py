@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import dataclasses
 import enum
+import functools
 import types
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any
 
 import torch
@@ -17,6 +18,9 @@ from hopcompat._compat import pytree
 _STATIC = (str, bytes, enum.Enum, torch.dtype, torch.device, type, types.FunctionType, torch.nn.Module)
 # A dataclass, the names of the fields that are its children, and the other fields
 _Context = tuple[type, tuple[str, ...], tuple[tuple[str, object], ...]]
+
+_LEAVES = frozenset({Tensor, torch.nn.Parameter, type(None), bool, int, float})
+_OTHER = "other"  # in the place of an outline
 
 
 class _Fields:
@@ -74,10 +78,46 @@ def _opened(tree: Any, is_leaf: Callable[[object], bool] | None = None) -> Any:
 
 
 def flatten(tree: Any, is_leaf: Callable[[object], bool] | None = None) -> tuple[list[Any], Any]:
+    if is_leaf is None and not torch.compiler.is_dynamo_compiling():
+        found: list[object] = []
+        if (outline := _outline(tree, found)) is not _OTHER:
+            return found, _structure(outline)
     leaves, structure = pytree.tree_flatten(tree, is_leaf)
     if any([_is_dataclass(leaf) for leaf in leaves]):
         return pytree.tree_flatten(_opened(tree, is_leaf), is_leaf)
     return leaves, structure
+
+
+def _outline(tree: Any, found: list[object]) -> Hashable:
+    """A key for the structure, if that is only tuples and lists. Pytrees would take a large part of a short call."""
+    kind = type(tree)
+    if kind in _LEAVES:
+        found.append(tree)
+        return None
+    if kind is not tuple and kind is not list:
+        return _OTHER
+    parts = [_outline(part, found) for part in tree]
+    return _OTHER if _OTHER in parts else (kind, *parts)
+
+
+@functools.lru_cache(maxsize=1024)
+def _structure(outline: Hashable) -> Any:
+    """Equal structures are mostly one object, which a guard compares quickly."""
+
+    def filled(part: Any) -> object:
+        return part and part[0](map(filled, part[1:]))
+
+    return pytree.tree_structure(filled(outline))
+
+
+def unflatten(leaves: list[Any], structure: Any) -> Any:
+    if not torch.compiler.is_dynamo_compiling() and _is_flat(structure, len(leaves)):
+        return pytree.SUPPORTED_NODES[structure.type].unflatten_fn(leaves, structure.context)
+    return pytree.tree_unflatten(leaves, structure)
+
+
+def _is_flat(structure: Any, leaves: int) -> bool:
+    return bool(structure.num_children == structure.num_leaves == leaves == structure.num_nodes - 1)
 
 
 def children(node: Any) -> list[Any] | None:

@@ -50,11 +50,11 @@ class Fastest:
     def choice(self, graph: Graph) -> Literal["XLA", "PyTorch's operators", "C++", "Inductor"]:
         if any(spec(node).device.type == "xla" for node in graph.nodes if "spec" in node.meta):
             return "XLA"
-        if _runs_once(graph):
-            return "PyTorch's operators"
         from hopcompat._backends import cpp
 
-        return "C++" if not self.options and cpp.suits(graph) else "Inductor"
+        if not self.options and cpp.suits(graph):
+            return "C++"
+        return "PyTorch's operators" if _runs_once(graph) else "Inductor"
 
     def __call__(self, graph: Graph, symbols: Symbols) -> Code:
         choice = self.choice(graph)

@@ -56,13 +56,16 @@ def finished_work() -> object:
     return torch._C._distributed_c10d.FakeWork().boxed()
 
 
+_IS_AVAILABLE = dist.is_available()
+
+
 def default_group() -> dist.ProcessGroup | None:
     return dist.group.WORLD if dist.is_available() else None
 
 
 def world() -> tuple[int, int] | None:
     """This process's rank and the number of processes, once there is a default group."""
-    group = default_group()
+    group = dist.distributed_c10d._world.default_pg if _IS_AVAILABLE else None
     return None if group is None else (group.rank(), group.size())
 
 

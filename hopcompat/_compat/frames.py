@@ -5,14 +5,18 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
+import os
 import sys
 import types
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
+from torch.utils import checkpoint
 
 T = TypeVar("T")
+
+_CHECKPOINT = checkpoint.__file__
 
 
 def _eval_frame() -> Any:
@@ -47,6 +51,27 @@ def reentrant_checkpoints() -> list[Any]:
                 found.insert(0, ctx)
         frame = frame.f_back
     return found
+
+
+def compiling_is_off() -> bool:
+    """Whether the environment has switched `torch.compile` off."""
+    return "1" in (os.environ.get("TORCHDYNAMO_DISABLE"), os.environ.get("TORCH_COMPILE_DISABLE"))
+
+
+def is_disabled(since: types.CodeType | None) -> bool:
+    """Whether `torch.compiler.disable` or a `checkpoint` has been called `since` that code began to run."""
+    disabling, state = _disabling()
+    frame: types.FrameType | None = sys._getframe(3)  # the caller of an operator
+    while frame is not None and (code := frame.f_code) is not since:
+        if code is disabling or (code.co_name == "checkpoint" and code.co_filename == _CHECKPOINT):
+            return True
+        frame = frame.f_back
+    return bool(state._stance.stance == "force_eager")
+
+
+@functools.cache
+def _disabling() -> tuple[types.CodeType, Any]:
+    return _disabled_call().__code__, torch._dynamo.eval_frame
 
 
 def graph_break(reason: str) -> None:

@@ -15,6 +15,9 @@ from torch.autograd import forward_ad
 from hopcompat._compat.names import private
 
 _thread = threading.local()
+_DEVICES = ("cpu", "cuda", "xla", "mps", "xpu", "hpu", "ipu", "mtia", "maia", "privateuseone")
+_AUTOCAST = [kind for kind in _DEVICES if torch.amp.autocast_mode.is_autocast_available(kind)]
+_HAS_MPS = torch.backends.mps.is_built()
 
 
 def fake_mode() -> Any:
@@ -44,8 +47,8 @@ def is_compiling() -> bool:
     return fake_mode() is not None and not torch.compiler.is_exporting()
 
 
-def in_func_transform() -> bool:
-    return torch._C._are_functorch_transforms_active()
+in_func_transform: Callable[[], bool] = torch._C._are_functorch_transforms_active
+count_dispatch_modes: Callable[[], int] = torch._C._len_torch_dispatch_stack
 
 
 def is_transformed() -> bool:
@@ -59,17 +62,26 @@ def in_dual_level() -> bool:
 
 def runs_for_real() -> bool:
     """Whether operators compute values, under no tracer."""
-    return not (is_tracing() or torch.jit.is_tracing())
+    return not (torch._C._is_tracing() or (torch._C._len_torch_dispatch_stack() and is_tracing()))
+
+
+def is_undisturbed() -> bool:
+    """Whether no tracer, mode, transform or `autograd.Function` is around."""
+    native = torch._C
+    return not (
+        native._len_torch_dispatch_stack()
+        or native._len_torch_function_stack()
+        or native._is_tracing()
+        or native._are_functorch_transforms_active()
+        or forward_ad._current_level >= 0
+        or not (native._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+    )
 
 
 def function_modes() -> list[Any]:
     """From the outermost."""
     count = torch._C._len_torch_function_stack()
     return [torch._C._get_function_stack_at(i) for i in range(count)] if count else []
-
-
-def default_devices() -> list[torch.device | None]:
-    return [getattr(mode, "device", None) for mode in function_modes()]
 
 
 @contextlib.contextmanager
@@ -90,10 +102,20 @@ def _set_function_modes(modes: list[Any]) -> None:
         torch._C._push_on_torch_function_stack(mode)
 
 
-def kernel_switches() -> tuple[bool | str, ...]:
-    """Those by which torch's own functions choose among kernels."""
+def settings() -> tuple[object, ...]:
+    """Those that change which operators a body calls. Each warm call reads them."""
     native = torch._C
+    has_autocast = native._is_any_autocast_enabled() or (_HAS_MPS and torch.is_autocast_enabled("mps"))
     return (
+        torch.is_grad_enabled(),
+        torch.is_inference_mode_enabled(),
+        native._are_functorch_transforms_active() or forward_ad._current_level >= 0,
+        torch.get_default_dtype(),
+        native._len_torch_function_stack() and [getattr(mode, "device", None) for mode in function_modes()],
+        has_autocast
+        and [(kind, torch.get_autocast_dtype(kind)) for kind in _AUTOCAST if torch.is_autocast_enabled(kind)],
+        native._get_deterministic_algorithms(),
+        torch.backends.mha._is_fastpath_enabled,
         native._get_mkldnn_enabled(),
         native._get_cudnn_enabled(),
         native._get_flash_sdp_enabled(),

@@ -39,6 +39,10 @@ MODULE_CACHES = frozenset({"_flat_weights", "_flat_weight_refs"})
 LAYER_STATE = frozenset({"_cache"})
 
 
+def is_table_of_hooks(name: str) -> bool:
+    return name.startswith("_global") and "_hooks" in name
+
+
 def is_layer_setting(name: str) -> bool:
     """Whether a global of torch's layers may change between calls, as the tables of hooks do."""
     return name.startswith("_global") or name == "_cache_enabled" or name in LAYER_STATE

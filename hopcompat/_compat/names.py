@@ -52,6 +52,8 @@ _PRIVATE: dict[str, tuple[str, ...]] = {
     "comptime": ("torch._dynamo.comptime:comptime",),
     "dynamo_variables": ("torch._dynamo.variables",),
     "is_side_effect_safe": ("torch._dynamo.variables.base:is_side_effect_safe",),
+    "TensorGuards": ("torch._C._dynamo.guards:TensorGuards",),
+    "empty_on_cpu": ("torch._C._dynamo.guards:_empty_strided_cpu",),
     # Inductor
     "compile_fx": ("torch._inductor.compile_fx:compile_fx",),
     "mode_options": ("torch._inductor:list_mode_options",),

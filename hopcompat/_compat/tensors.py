@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -43,6 +44,17 @@ def tracked_layer(tensor: Tensor) -> Tensor:
 def requires_grad(tensor: Tensor) -> bool:
     """For autograd, or for any `torch.func` transform around."""
     return tracked_layer(tensor).requires_grad
+
+
+def check_like(tensors: Sequence[Tensor]) -> Callable[..., bool]:
+    """A test, in C++, for tensors with the types, shapes, strides and flags of these. It holds none of them."""
+    return private("TensorGuards")(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+
+
+def is_ordinary(tensor: Tensor) -> bool:
+    """Whether it is neither a subclass nor a wrapper, and lies in the memory of the host or of a GPU."""
+    is_dense = type(tensor) in (Tensor, torch.nn.Parameter) and tensor.layout == torch.strided and not tensor.is_nested
+    return is_dense and (tensor.is_cpu or tensor.is_cuda) and not is_func_wrapper(tensor)
 
 
 def is_fake(tensor: Tensor) -> bool:

@@ -62,11 +62,15 @@ class _Lock:
                 undo()
 
 
-_thread, lock = threading.local(), _Lock()
+class _Thread(threading.local):
+    tracer: Tracer | None = None
+
+
+_thread, lock = _Thread(), _Lock()
 
 
 def current() -> Tracer | None:
-    return getattr(_thread, "tracer", None)
+    return _thread.tracer
 
 
 def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:

@@ -40,9 +40,14 @@ class Carry:
         self.initial = tuple(parts)
         self._leaves = self._as_given = list(self.initial)
         self._structure: Any = None  # not needed for bare tensors, unless the body returns something else
-        if not all([isinstance(part, Tensor) for part in self.initial]):
-            self._leaves, self._structure = _trees.flatten(self.initial)
-            self._as_given = self._leaves
+        self.flat = True
+        for part in self.initial:
+            self.flat = self.flat and isinstance(part, Tensor)
+        if self.flat:
+            self.tensors: list[Tensor] = list(self.initial)
+            return
+        self._leaves, self._structure = _trees.flatten(self.initial)
+        self._as_given = self._leaves
         if not all([leaf is None or isinstance(leaf, Tensor) for leaf in self._leaves]):
             is_double = _are_doubles([*self._leaves, *_trees.leaves(beside)])
             self.initial = tuple([values.tensors_only(p, device, name, is_double) for p, name in zip(parts, roots())])
@@ -53,7 +58,7 @@ class Carry:
     @property
     def given(self) -> tuple[object, ...]:
         """All that a trace depends on."""
-        return None if self.flat else self._structure, tuple(self._leaves)
+        return None if self.flat else self._structure, len(self._leaves), *self._leaves
 
     def names(self) -> list[str]:
         if torch.compiler.is_dynamo_compiling():
@@ -64,7 +69,7 @@ class Carry:
         if self.flat:
             return tuple(tensors)
         rest = iter(tensors)
-        return pytree.tree_unflatten([None if leaf is None else next(rest) for leaf in self._leaves], self._structure)
+        return _trees.unflatten([None if leaf is None else next(rest) for leaf in self._leaves], self._structure)
 
     def conformed(self, parts: tuple[Tree, ...]) -> tuple[Tree, ...]:
         """`parts`, in this carry's containers."""

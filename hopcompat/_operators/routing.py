@@ -14,7 +14,7 @@ from torch import Tensor
 from hopcompat import _compat, _trees
 from hopcompat._call import Request, Tree
 from hopcompat._compat.transforms import is_refused_by_vmap, vmap_levels
-from hopcompat._context import Programs, checkpoints_outside, lower_in_recomputation, setting, switches
+from hopcompat._context import Programs, Under, checkpoints_outside, lower_in_recomputation, setting, switches
 from hopcompat._errors import HopCompatError, warn_uncompiled
 from hopcompat._operators import vmap_norms
 from hopcompat._state import function_modes
@@ -51,6 +51,12 @@ def operator(function: Callable[P, T]) -> Callable[P, T]:
             _compat.graph_break("hopcompat runs this operator itself")
         elif switches.diversion is not None:
             return cast(T, switches.diversion(routed, args, kwargs))
+        elif _is_compiled_plainly():
+            switches.after_break = True
+            try:
+                return function(*args, **kwargs)
+            finally:
+                switches.after_break = False
         elif _compat.frame_callback() is None and not _compiles_without_dynamo(function.__name__):
             if not _compat.in_func_transform() or _compat.is_tracing():
                 return function(*args, **kwargs)
@@ -79,15 +85,24 @@ def _in_python_if_possible(call: Callable[[], T]) -> T:
         _eager.programs = _eager.programs if _eager.depth else None
 
 
-def _compiles_without_dynamo(label: str) -> bool:
-    """Whether `hopcompat.compile` takes an operator around which Dynamo is switched off."""
-    if switches.programs is None or switches.after_break or _compat.is_tracing():
+def _is_compiled_plainly() -> bool:
+    """Whether `hopcompat.compile` is around the operator, and nothing else that needs a thought."""
+    if (programs := switches.programs) is None or switches.after_break or switches.lowered is not None:
         return False
+    return _compat.frame_callback() is None and _compat.is_undisturbed() and not _compat.is_disabled(programs.entry)
+
+
+def _compiles_without_dynamo(label: str) -> bool:
+    """Whether `hopcompat.compile` takes an operator around which Dynamo is not running."""
+    if (programs := switches.programs) is None or switches.after_break or _compat.is_tracing():
+        return False
+    if not _compat.is_disabled(since=programs.entry):
+        return True
     if not _compat.in_checkpoint():
         warn_uncompiled(label, _DISABLED)
         return False
     # Backward runs the function again, and must find the same tensors saved.
-    _compat.wrap_recomputation(setting(programs=switches.programs))
+    _compat.wrap_recomputation(functools.partial(Under, {"programs": programs}))
     return True
 
 
@@ -96,6 +111,8 @@ def _after_break(function: Callable[..., T], args: tuple[object, ...], kwargs: d
     before = switches.after_break, switches.checkpoints_outside
     switches.checkpoints_outside, switches.after_break = checkpoints_outside(), True
     try:
+        if not _compat.in_func_transform():
+            return function(*args, **kwargs)
         with vmap_norms.mended():
             return function(*args, **kwargs)
     finally:
@@ -114,7 +131,7 @@ def device_of(trees: Sequence[object], functions: Sequence[object]) -> torch.dev
             if isinstance(value, Tensor):
                 if not value.is_cpu:
                     return value.device
-                is_on_host = is_on_host or value.dim() > 0
+                is_on_host = is_on_host or value.ndim > 0
     if torch.compiler.is_dynamo_compiling():
         return _CPU
     if "torch_xla" not in sys.modules and (is_on_host or not _uses_accelerator()()):
@@ -158,6 +175,8 @@ def lower(request: Request) -> tuple[list[Tensor], Tree]:
         from hopcompat._interop import dynamo
 
         return dynamo.lower(request.build())
+    if switches.programs is not None and switches.hooks_outside is None and _compat.is_undisturbed():
+        return switches.programs.call(request)
     if function_modes.are_active():
         return function_modes.beneath(lower, request)
     if (switches.hooks_outside is not None or _compat.in_function_forward()) and _compat.runs_for_real():

@@ -18,6 +18,9 @@ class Rows:
 
     def __init__(self, xs: Tree, dim: int, length: int | None, device: torch.device) -> None:
         self._xs = xs
+        if isinstance(xs, Tensor) and dim == 0 and length is None and xs.ndim:
+            (self.tensors, self._layout), self.is_count, self.is_bare, self.dim = split(xs), False, True, 0
+            return
         tensors, self._layout = split(xs)
         for position, tensor in enumerate(tensors):
             if not isinstance(tensor, Tensor):
@@ -41,7 +44,7 @@ class Rows:
     @property
     def given(self) -> tuple[object, ...]:
         """All that a trace depends on, beside the tensors."""
-        return tuple(self._layout[0]), self._layout[1]
+        return *self._layout[0], self._layout[1]
 
     def names(self) -> list[str]:
         return [name for name, present in zip(leaf_names(self._xs, "xs"), self._layout[0]) if present]

@@ -57,9 +57,10 @@ def scan(
         checkpoints: Keep at most this many states for backward, and recompute the others.
     """
     values.check_callable(combine_fn, "combine_fn")
-    values.check_count(length, "length", 0)
-    values.check_count(unroll, "unroll", 1)
-    values.check_count(checkpoints, "checkpoints", 1)
+    if length is not None or checkpoints is not None or type(unroll) is not int or unroll < 1:
+        values.check_count(length, "length", 0)
+        values.check_count(unroll, "unroll", 1)
+        values.check_count(checkpoints, "checkpoints", 1)
     device = device_of((init, xs), [combine_fn])
     carry = Carry([init], device, "combine_fn", lambda: values.parameter_names(combine_fn, ["init"]), xs)
     sequence = Rows(xs, dim, length, device)
@@ -69,6 +70,8 @@ def scan(
     final, ys = Steps("scan", combine_fn, combine_fn, carry, sequence, device, Peeling(), unroll, checkpoints).over(
         rows
     )
+    if not reverse and not sequence.dim:
+        return final, ys
 
     def lay_out(y: Tensor) -> Tensor:
         y = y.flip(0) if reverse else y

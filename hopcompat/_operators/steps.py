@@ -41,13 +41,12 @@ class Steps:
 
     def over(self, rows: list[Tensor]) -> tuple[Tree, Tree]:
         """The final carry, and the stacked outputs."""
-        length, cut = rows[0].shape[0], _context.switches.most_trips
-        if cut is not None and cut < length:
+        if (cut := _context.switches.most_trips) is not None and cut < (length := rows[0].shape[0]):
             final, ys = self.over([row[:cut] for row in rows])
             tensors, layout = split(ys)
             return final, join(layout, [torch.cat([y, y.new_zeros(length - cut, *y.shape[1:])]) for y in tensors])
         # Without a step, only a trace can tell the outputs' shapes.
-        if not lowers(self.device, self.checkpoints) and (length or self.label == "fori_loop"):
+        if not lowers(self.device, self.checkpoints) and (rows[0].shape[0] or self.label == "fori_loop"):
             return self._in_python(rows)
         if torch.compiler.is_dynamo_compiling():
             final, ys = lower(self._request(rows))
@@ -159,8 +158,8 @@ class Steps:
                 met=self.peeling.met,
             )
 
-        options = self.label, self.unroll, self.checkpoints, self.peeling.count
-        given = (function, carry.given, tuple(rows), sequence.given, options)
+        options = self.label, self.unroll, self.checkpoints, self.peeling.count, len(rows)
+        given = (function, *carry.given, *rows, *sequence.given, *options)
         return Request(self.users_fn, given, build)
 
     def _in_python(self, rows: list[Tensor]) -> tuple[Tree, Tree]:

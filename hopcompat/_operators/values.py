@@ -11,7 +11,6 @@ import torch
 from torch import Tensor
 
 from hopcompat import _trees
-from hopcompat._compat import pytree
 from hopcompat._errors import ArgumentError, describe, fail
 from hopcompat._trees import leaf_names
 
@@ -60,7 +59,7 @@ def tensors_only(tree: Any, device: torch.device, what: str, is_double: bool = F
                 "through a loop or a branch.\n"
                 "Close over it, make its class a dataclass, or register that as a pytree node.",
             )
-    return pytree.tree_unflatten(leaves, structure)
+    return _trees.unflatten(leaves, structure)
 
 
 def predicate(value: Any, device: torch.device, what: str) -> Tensor:

@@ -9,6 +9,7 @@ import sys
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from types import CodeType
 
 import torch
 from torch import Tensor
@@ -22,6 +23,7 @@ from hopcompat._ir.tracer import lock
 from hopcompat._program import originals
 from hopcompat._program.autograd import Runner
 from hopcompat._program.compiled import Bound, CompiledPart
+from hopcompat._program.direct import Direct
 from hopcompat._program.execute import execute
 from hopcompat._program.guard import Guard, Match, Unguardable, make_guard
 from hopcompat._program.program import Program
@@ -46,17 +48,25 @@ class _Entry:
     index: torch.device
     is_lazy: bool  # on XLA
     validation: Validation
+    tensors: int  # how many a call gives it
     born: int = 0  # in which call of the compiled function
     parts: list[CompiledPart] = field(default_factory=list)
+    direct: Direct | None = None
     is_compiled: bool = False
     is_reused: bool = False
 
     def build(self, compiler: Compiler) -> None:
         self.parts = [CompiledPart(part, self.index, self.sizes, self.length, compiler) for part in self.program.parts]
         self.is_compiled = compiler is not interpreted
+        self.direct = Direct.of(self.program, self.parts, self.tensors)
         self.validation.start_over(compiler)
 
+    def is_untried(self, match: Match) -> bool:
+        return match.sizes != self.validation.sizes and self.validation.is_due(match.sizes)
+
     def run(self, match: Match, runners: Sequence[Runner] = ()) -> tuple[list[Tensor], Tree]:
+        if self.direct is not None and not runners:
+            return self.direct.run(*match)
         results = execute(self.program, match.arguments, runners or [Bound(part, match.sizes) for part in self.parts])
         if self.is_lazy:  # State would otherwise hold a graph that grows with every call.
             sys.modules["torch_xla"].sync()
@@ -102,9 +112,23 @@ class Programs:
         self._compiler, self._dynamic, self._warns = compiler, dynamic, warns
         self._sites: dict[object, _Site] = {}
         self.calls = 0  # of the compiled function
+        self.entry: CodeType | None = None  # with which such a call begins
+        # What `roll` remembers of each Python loop
+        self.plans: dict[object, object] = {}
+        self.shortcuts: dict[object, object] = {}
 
     def __reduce__(self) -> tuple[object, ...]:
         return Programs, (self._compiler, self._dynamic)
+
+    def warm_call(self, body: object, given: tuple[object, ...]) -> tuple[list[Tensor], Tree] | None:
+        """Runs a program that fits and is trusted, if there is one. Otherwise it does nothing."""
+        site = self._site(body)
+        found = site.find(given)
+        if isinstance(found, str) or not (entry := found[0]).is_compiled or entry.is_untried(match := found[1]):
+            return None
+        entry.is_reused = True
+        site.put_first(entry)
+        return entry.run(match)
 
     def call(self, request: Request) -> tuple[list[Tensor], Tree]:
         site = self._site(request.body)
@@ -122,7 +146,7 @@ class Programs:
             found[0].is_reused = True
         entry, match = found
         site.put_first(entry)
-        if match.sizes != entry.validation.sizes and entry.validation.is_due(match.sizes):
+        if entry.is_untried(match):
             return self._validated(site, request, entry, match)
         return entry.run(match)
 
@@ -226,6 +250,7 @@ def _entry(site: _Site, request: Request, call: Call, sizes: Sizes, compiler: Co
         call.index_device,
         any(i.spec.device.type == "xla" for i in staged.program.inputs),
         Validation(staged, sizes, hidden),
+        len(staged.arguments.tensors),
     )
     entry.build(compiler)
     entry.validation.allow_for(time.perf_counter() - start)

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.fx import Graph
 
-from hopcompat._backends.compilers import Code, Compiler, interpreted
+from hopcompat._backends.compilers import Code, Compiler, Fastest, interpreted
 from hopcompat._ir.passes import select
 from hopcompat._ir.records import Branch, Count, Loop, Spec, inputs, outputs, spec
 from hopcompat._ir.sizes import Symbols, resolved_size, symbols
@@ -55,6 +55,14 @@ class CompiledPart:
     @property
     def forward_graph(self) -> Graph:
         return self._forward.graph
+
+    @property
+    def forward_code(self) -> Code:
+        return self._forward.code
+
+    @cached_property
+    def is_cpp(self) -> bool:
+        return isinstance(self._compiler, Fastest) and self._compiler.choice(self.forward_graph) == "C++"
 
     def forward(self, sizes: tuple[int, ...], operands: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
         results, count = self._forward.code(operands, sizes), len(self._part.outputs)

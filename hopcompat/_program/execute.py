@@ -101,7 +101,7 @@ def _draws(record: Record) -> bool:
 def bind(program: Program, part: Part, tensors: list[Tensor], new: Values) -> list[Tensor]:
     """The part's operands. `new` has what earlier parts changed."""
     operands = [
-        new[given] if given in new else _operand(given, tensors, used, part)
+        new[given] if given in new else operand(given, tensors, used, part)
         for given, used in zip(part.inputs, part.used)
     ]
     if not isinstance(part.record, Branch):
@@ -111,7 +111,7 @@ def bind(program: Program, part: Part, tensors: list[Tensor], new: Values) -> li
     return [torch.zeros((), dtype=torch.int64) if program.index is None else tensors[program.index], *operands]
 
 
-def _operand(given: Input, tensors: list[Tensor], used: bool, part: Part) -> Tensor:
+def operand(given: Input, tensors: list[Tensor], used: bool, part: Part) -> Tensor:
     dtype, device = given.spec.dtype, given.spec.device
     if given.role is Role.LAYER:
         return layer_rows.gather([tensors[position] for position in given.sources])

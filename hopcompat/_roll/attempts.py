@@ -25,7 +25,9 @@ from hopcompat._roll import (
     objects,
     outcomes,
     output,
+    scans,
     sequences,
+    shortcuts,
     slices,
     surroundings,
     zeros,
@@ -33,11 +35,12 @@ from hopcompat._roll import (
 from hopcompat._roll.branches import is_traced
 from hopcompat._roll.collecting import Collecting
 from hopcompat._roll.items import Collects, Items, Recording, Segment, as_segment, joined
-from hopcompat._roll.packing import BARE_TENSOR, Differs, Opaque, Packed, Unrollable, unpack, zeros_of
+from hopcompat._roll.packing import BARE_TENSOR, Differs, Opaque, Packed, Unrollable, zeros_of
 from hopcompat._roll.plans import MOST_PEELED, Plan
 from hopcompat._roll.scans import Values, scan
 from hopcompat._roll.sequences import Count, Counted, Range
 from hopcompat._roll.sites import Notes, Site
+from hopcompat._roll.surroundings import NOTHING
 from hopcompat._roll.trips import AddsItems, Body, State, Trip
 from hopcompat._roll.variables import UNBOUND, Variables
 from hopcompat._state.numbers import as_tensor
@@ -69,7 +72,8 @@ class Attempt:
         count = self._sequence.count
         has_rows = bool(self._sequence.sources or self._site.subscripts)
         is_open = count is None or type(count) is Number
-        self._variables = Variables(self._site, self._body, self._device)  # It now has the outer lists too.
+        if outcomes.current.outer:
+            self._variables = Variables(self._site, self._body, self._device)  # It now has those lists too.
         self._variables.release()
         with self._keeping(), outcomes.setting(decides=self._plan.decides and outcomes.current.decides):
             may_be_while = is_open or (self._site.going is not None and not has_rows)
@@ -282,19 +286,23 @@ class Attempt:
                 written = self._start_from_zeros(trip, carry, rows, blanks)
             step = self._collecting(trip, carry, earlier)
             read = [part for part in (self._sequence, *(part.rows for part in found.values())) if part.are_items]
+            is_plain = step is trip and not read and self._listens
+            signature, bases = trip.signature(carry, rows) if is_plain else None, [p.base for p in found.values()]
             with _context.setting(copied=listed.copied([source for part in read for source in part.sources])):
-                final, outputs = scan(step, self._body, carry, rows, step.references, bool(read))
+                final, outputs = scan(step, self._body, carry, rows, step.references, bool(read), signature, bases)
         self._finish(trip, {**final, **written}, is_last)
-        targets = {part.subscript.collector: part for part in found.values()}
+        is_whole = not (self.done or self._plan.bounds_index) and self._plan.has_slices
+        if signature and is_whole and self._plan.surroundings == NOTHING:
+            shortcuts.remember(trip, signature, carry, rows)
         for name, holder in trip.repeated:
             self._variables[name].extend([self._variables[holder]] * length)
         for growing in trip.lists:
-            if (growing.name, "rows") in outputs:
-                segment = _flattened(growing.name, outputs, padding, final)
-                if growing.name in targets:
-                    slices.write(targets[growing.name], segment)
-                else:
-                    self._variables.extend(growing, [segment], final)
+            if (segment := scans.segment(growing.name, outputs, padding, final)) is None:
+                continue
+            if (target := slices.target_of(growing.name, found)) is not None:
+                slices.write(target, segment)
+            else:
+                self._variables.extend(growing, [segment], final)
 
 
 def _padding(length: Count) -> int:
@@ -308,22 +316,6 @@ def _after(start: Count, rows: Tensor) -> Tensor:
     if type(start) is int and start == 0:
         return rows
     return Part(0, start, rows.shape[0] - start).of(rows) if _compat.is_tracing() else rows[start:]
-
-
-def _flattened(name: str, outputs: Values, padding: int, final: State) -> Segment:
-    """From the items of each trip to all items."""
-
-    def flat(tensor: Tensor) -> Tensor:
-        return tensor.squeeze(1) if statically_known_true(tensor.shape[1] == 1) else tensor.flatten(0, 1)
-
-    rows, mask, holder = (outputs.get((name, part)) for part in ("rows", "mask", "holder"))
-    assert rows is not None
-    segment = Segment(rows.map(flat), None if mask is None else flat(mask.tensors[0]))
-    if padding and mask is None:
-        segment.idle = 0, padding * rows.tensors[0].shape[1]
-    elif holder is not None and (last := final.get(unpack(holder, ""))) is not None:
-        segment.lend(-1, last)
-    return segment
 
 
 class _Counting:

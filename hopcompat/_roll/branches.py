@@ -42,6 +42,8 @@ set_by_tensors: set[str] = set()
 
 
 def truth(value: Any) -> Flag:
+    if value is True or value is False:
+        return value
     if type(value) is Number:
         value = True if (value.least or 0) > 0 else value.tensor
     elif isinstance(value, (torch.SymBool, torch.SymInt)) and free_unbacked_symbols(value):
@@ -50,7 +52,8 @@ def truth(value: Any) -> Flag:
         value = value if is_known else as_tensor(value, torch.device("cpu"))
     if not isinstance(value, Tensor) or value.numel() != 1:
         return bool(value)
-    return value.reshape(()) if value.dtype == torch.bool else value.reshape(()) != 0
+    value = value.reshape(()) if value.ndim or _compat.is_tracing() else value
+    return value if value.dtype == torch.bool else value != 0
 
 
 def negated(flag: Flag) -> Flag:
@@ -73,6 +76,9 @@ def holds(message: str, value: object) -> object:
 
 
 def branch(number: int, flag: Flag, first: Side, second: Side) -> None:
+    if type(flag) is bool and _context.switches.export is None:
+        first() if flag else second()
+        return
     site = sites[number]
     if isinstance(flag, Tensor):
         set_by_tensors.update(site.breaks)

@@ -34,19 +34,24 @@ def run(function: Callable[..., T], policy: Policy, args: Sequence[object], kwar
         outcomes.current.has_rolled = True
         with outcomes.setting(policy=policy):
             return reach(function)(*args, **kwargs)
-    export = _context.switches.export if _compat.is_exporting() else None
+    if (export := _context.switches.export) is not None and not _compat.is_exporting():
+        export = None
     if export is not None:
         export.met.append(policy.strict)
+    before = outcomes.current.policy
     try:
         if export is not None and export.way == "unrolled":
             return function(*args, **kwargs)
-        with outcomes.setting(policy=policy):
-            call = functools.partial(reach(function), *args, **kwargs)
-            return _whole(call) if export is not None and export.way == "whole" else call()
+        outcomes.current.policy = policy
+        if export is not None and export.way == "whole":
+            return _whole(functools.partial(reach(function), *args, **kwargs))
+        return reach(function)(*args, **kwargs)
     except Unrollable as error:
         raise located(TraceError, str(error), _line_of(error)) from error
     except NEEDS_A_VALUE as error:
         raise located(TraceError, _NEEDS_A_VALUE, _line_of(error)) from error
+    finally:
+        outcomes.current.policy = before
 
 
 def _whole(call: Callable[[], T]) -> T:

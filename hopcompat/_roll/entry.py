@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import functools
+import importlib
 import inspect
 import sys
 from collections.abc import Callable
-from types import FunctionType
+from types import FunctionType, ModuleType
 from typing import Any, ClassVar, TypeVar, cast, overload
 
 import torch
@@ -73,11 +74,14 @@ def _rolling(function: Callable[..., Any], policy: Policy) -> Callable[..., Any]
         if torch.compiler.is_dynamo_compiling():
             _compat.graph_break("Dynamo cannot read rolled loops. Use `hopcompat.compile`, which compiles them itself")
         # Only each loop can tell whether its tensors are on XLA.
-        if not lowers(_CPU) and "torch_xla" not in sys.modules and not _is_recording():
+        if (
+            not _context.switches.after_break
+            and not lowers(_CPU)
+            and "torch_xla" not in sys.modules
+            and not _is_recording()
+        ):
             return function(*args, **kwargs)
-        from hopcompat._roll import calls
-
-        return calls.run(function, policy, args, kwargs)
+        return _calls().run(function, policy, args, kwargs)
 
     @functools.wraps(function, updated=())
     def rolled(*args: Any, **kwargs: Any) -> Any:
@@ -86,6 +90,12 @@ def _rolling(function: Callable[..., Any], policy: Policy) -> Callable[..., Any]
 
     _compat.never_a_frame(rolled)
     return rolled
+
+
+@functools.cache
+def _calls() -> ModuleType:
+    """Importing it takes a while, and plain eager mode does without."""
+    return importlib.import_module("hopcompat._roll.calls")
 
 
 def _is_recording() -> bool:

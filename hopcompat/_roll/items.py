@@ -172,7 +172,7 @@ class Items:
 
     @property
     def has_segments(self) -> bool:
-        return not self.is_shared and any(type(part) is Segment for part in self.parts)
+        return not self.is_shared and Segment in map(type, self.parts)
 
     def plain(self) -> list[Any]:
         if self.has_segments:
@@ -391,6 +391,11 @@ def backwards(value: Any) -> Any:
 
 def stacked(items: Items, dim: int = 0) -> Tensor | None:
     """`torch.stack(items, dim)` in one copy at most. Like the next two, None where torch must decide."""
+    if items.is_spent and not items.has_slices and dim == 0 and len(items.parts) == 1 and _compat.runs_for_real():
+        (only,) = items.parts
+        is_bare = type(only) is Segment and only.idle == (0, 0) and only.padded.form == BARE_TENSOR
+        if is_bare and (rows := only.rows.tensors[0]).shape[0] and rows.is_contiguous():
+            return rows
     pieces = _pieces(items)
     if not pieces or not -pieces[0].dim() <= dim < pieces[0].dim() or not _are_alike(pieces):
         return None

@@ -27,6 +27,12 @@ def counted(value: object) -> Counted | None:
     return _by_itself(value) or wrapped(value, _by_itself)
 
 
+def of_tensors(value: object) -> Counted | None:
+    """`counted`, where the items are numbers and rows of tensors. It takes nothing from `value`."""
+    sequence = _by_itself(value) if isinstance(value, (range, Counted, Tensor)) else None
+    return None if sequence is None or sequence.are_items or sequence.wrappers else sequence
+
+
 def _by_itself(value: object) -> Counted | None:
     if isinstance(value, range):
         return Range(value.start, value.step, len(value))
@@ -44,7 +50,7 @@ def source(function: Any) -> Callable[..., Any] | None:
 
 
 def _range(*bounds: Any) -> Counted | range:
-    if all(type(bound) is int for bound in bounds) or not 1 <= len(bounds) <= 3:
+    if {int}.issuperset(map(type, bounds)) or not 1 <= len(bounds) <= 3:
         return range(*bounds)
     ends_on_tensor = any(isinstance(bound, Tensor) for bound in bounds)
     numbers = [_bound(bound) for bound in bounds]

@@ -5,11 +5,12 @@ from __future__ import annotations
 import contextlib
 import functools
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import sys
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from hopcompat import _compat, _context, _trees
@@ -17,7 +18,7 @@ from hopcompat._assertions import ensure
 from hopcompat._compat.transforms import in_vmap
 from hopcompat._errors import SetupError
 from hopcompat._operators.routing import device_of, lowers
-from hopcompat._roll import branches, iterables, layers, outcomes, plans, python_loops, slices, surroundings
+from hopcompat._roll import branches, iterables, layers, outcomes, plans, python_loops, shortcuts, slices, surroundings
 from hopcompat._roll.attempts import Attempt
 from hopcompat._roll.items import Reads, plain
 from hopcompat._roll.layers import Layers
@@ -26,7 +27,6 @@ from hopcompat._roll.plans import Finder, Plan
 from hopcompat._roll.recomputation import with_same_draws
 from hopcompat._roll.sequences import Counted, Range
 from hopcompat._roll.sites import LONG, Site, sites
-from hopcompat._roll.surroundings import Surroundings
 from hopcompat._roll.trips import Body
 from hopcompat._roll.variables import Variables
 from hopcompat._roll.wrappers import Diverged
@@ -37,6 +37,7 @@ from hopcompat._trace.numbers import Number
 from hopcompat._trace.session import current_session
 
 _CPU = torch.device("cpu")
+_SIZED = frozenset({list, tuple, dict, range, type({}.items()), type({}.values()), type({}.keys())})
 # Of processor time, for all traces of a loop that may stay Python
 MOST_SECONDS = 60
 
@@ -44,7 +45,11 @@ MOST_SECONDS = 60
 def iterate(number: int, iterable: Any, body: Body, finders: Sequence[slices.Finder]) -> None:
     """A `for` loop."""
     site = sites[number]
-    if (sequence := iterables.counted(iterable)) is not None:
+    if shortcuts.take(site, iterable, body, finders):
+        return
+    if type(iterable) in _SIZED and len(iterable) < LONG and _is_short(iterable):
+        _run_short(site, iterable, body)
+    elif (sequence := iterables.counted(iterable)) is not None:
         with_same_draws(site, _Loop(site, body, sequence, finders).run)
     elif (stack := layers.layers_of(iterable)) is not None and stack.are_alike and site.going is None:
         loop = _Loop(site, body, Range(0, 1, len(stack.modules)), ())
@@ -52,6 +57,21 @@ def iterate(number: int, iterable: Any, body: Body, finders: Sequence[slices.Fin
     else:
         cause = python_loops.cause_for(iterable if stack is None else stack.modules)
         _Loop(site, body, Range(0, 1, None), ()).watched(plain(iterable), cause)
+
+
+def _is_short(items: Collection[object]) -> bool:
+    """Whether a loop over these few items has nothing to roll, to decide by a tensor or to report."""
+    if outcomes.current.outcomes is not None or not _compat.is_undisturbed() or "torch_xla" in sys.modules:
+        return False
+    return len(items) < 2 if type(items) is range else not isinstance(next(iter(items), None), nn.Module)
+
+
+def _run_short(site: Site, items: Iterable[object], body: Body) -> None:
+    going = None if site.going is None else body.__closure__[body.__code__.co_freevars.index(site.going)]  # type: ignore[index]
+    for item in items if going is None or going.cell_contents else ():
+        body(item, None)
+        if going is not None and not going.cell_contents:
+            break
 
 
 def repeat(number: int, body: Body) -> None:
@@ -82,10 +102,11 @@ class _Loop:
         """Returns whether loops are lowered there."""
         values = [*self._sequence.tensors(), *self._variables.every().values()]
         self._device = device_of([value for value in values if isinstance(value, Tensor)], [self._body])
-        self._variables = Variables(self._site, self._body, self._device)
-        if not lowers(self._device):
+        if self._device != _CPU:
+            self._variables = Variables(self._site, self._body, self._device)
+        if not (is_lowered := lowers(self._device)):
             outcomes.note(self._site, None, "Its tensors are on a device that runs Python loops.")
-        return lowers(self._device)
+        return is_lowered
 
     def run(self) -> None:
         if not self._find_device():
@@ -169,7 +190,7 @@ class _Loop:
             del error  # Its frames hold this one.
 
     def _step_by_plan(self, plan: Plan) -> None:
-        around = plan.surroundings if _compat.is_exporting() and self._is_outermost else Surroundings()
+        around = plan.surroundings if _compat.is_exporting() and self._is_outermost else surroundings.NOTHING
         try:
             with surroundings.standing_in(around, self._body, self._sequence, listens=False):
                 if self._peel(plan.peeled):
@@ -295,10 +316,15 @@ class _Loop:
         else:
             self._body(item, None)
 
-    def _in_python(self, items: Iterable[Any], after_each: Callable[[], None] = lambda: None) -> None:
+    def _in_python(self, items: Iterable[Any], after_each: Callable[[], None] | None = None) -> None:
+        if self._site.going is None and after_each is None:
+            for item in items:
+                self._body(item, None)
+            return
         for item in items if branches.is_traced(self._going) or self._going else ():
             self._step(self._going, item)
-            after_each()
+            if after_each is not None:
+                after_each()
             if not branches.is_traced(self._going) and not self._going:
                 break
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import threading
 import warnings
 from collections.abc import Iterator
@@ -13,7 +14,7 @@ from torch import Tensor
 
 from hopcompat import _compat
 from hopcompat._compat.transforms import in_vmap
-from hopcompat._context import switches
+from hopcompat._context import Setting, switches
 from hopcompat._errors import HopCompatError, TraceError, warn
 from hopcompat._roll.sites import Growing, Policy, Site
 from hopcompat._state.paths import Slot
@@ -65,14 +66,7 @@ class NotRolled(TraceError):
     """A loop had to be rolled, and could not be."""
 
 
-@contextlib.contextmanager
-def setting(**values: object) -> Iterator[None]:
-    before = {name: getattr(current, name) for name in values}
-    vars(current).update(values)
-    try:
-        yield
-    finally:
-        vars(current).update(before)
+setting = functools.partial(Setting, current)
 
 
 @contextlib.contextmanager

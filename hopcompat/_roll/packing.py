@@ -53,7 +53,7 @@ class Packed:
         return Type(self.form, tuple(map(Spec.of, self.tensors)))
 
     def map(self, function: Callable[[Tensor], Tensor]) -> Packed:
-        return Packed([function(tensor) for tensor in self.tensors], self.form)
+        return Packed([*map(function, self.tensors)], self.form)
 
 
 class _Position(NamedTuple):
@@ -86,6 +86,8 @@ def pack(value: object, name: str, device: torch.device) -> Packed:
         return Packed([value], BARE_TENSOR)
     if type(value) is tuple and all([isinstance(part, Tensor) for part in value]):
         return Packed(value, _tuple_form(len(value)))
+    if type(value) in (bool, int, float):
+        return Packed([as_tensor(value, device)], BARE_NUMBER)
     kept = {id(held): Kept(position) for position, held in enumerate(outcomes.current.kept)}
     values, structure = _trees.flatten(value, is_leaf=lambda leaf: isinstance(leaf, torch.Size) or id(leaf) in kept)
     tensors: list[Tensor] = []
@@ -120,13 +122,14 @@ def gathered(parts: Sequence[Packed]) -> Packed:
 
 
 def unpack(packed: Packed, name: str) -> Any:
+    if packed.form is BARE_TENSOR:
+        return packed.tensors[0]
+
     def number(tensor: Tensor) -> object:
         if current_session() is not None:
             return Number(tensor, name)
         return tensor if differs_by_lane(tensor) else tensor.item()
 
-    if packed.form is BARE_TENSOR:
-        return packed.tensors[0]
     return packed.form.build(iter(packed.tensors), number, _kept_object)
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import weakref
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -56,13 +55,10 @@ class Plan(NamedTuple):
     patience: int = 0  # how many calls stay Python before it is tried again
 
 
-# For the programs of a compiled function, the plan of each loop, so that a warm call traces nothing
-_plans: weakref.WeakKeyDictionary[object, dict[object, Plan]] = weakref.WeakKeyDictionary()
-
-
 def remembered() -> dict[object, Plan]:
+    """The plan of each loop in the compiled function, so that a warm call traces nothing."""
     programs = _context.switches.programs
-    return {} if programs is None or _compat.is_tracing() else _plans.setdefault(programs, {})
+    return {} if programs is None or _compat.is_tracing() else programs.plans
 
 
 def first(values: Sequence[object], may_start_from_zeros: bool) -> Plan:

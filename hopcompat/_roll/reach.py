@@ -2,12 +2,21 @@
 
 from __future__ import annotations
 
+import contextlib
 import dis
 import functools
 import importlib
 import inspect
 from collections.abc import Callable
-from types import BuiltinFunctionType, CellType, CodeType, FunctionType, MethodType
+from types import (
+    BuiltinFunctionType,
+    CellType,
+    CodeType,
+    FunctionType,
+    MethodDescriptorType,
+    MethodType,
+    MethodWrapperType,
+)
 from typing import Any, TypeVar
 
 import torch
@@ -15,10 +24,11 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from hopcompat import _compat, _context
-from hopcompat._compat.roll import MODULE_CALL, MODULE_CALL_WITH_HOOKS
+from hopcompat._compat.roll import MODULE_CALL, MODULE_CALL_WITH_HOOKS, bare_forward
+from hopcompat._context import switches
 from hopcompat._ir.tracer import lock
 from hopcompat._roll import outcomes, output, substitutes
-from hopcompat._roll.convert import convert
+from hopcompat._roll.convert import convert, convert_calls
 from hopcompat._roll.convert.source import NoSource
 from hopcompat._roll.sites import RUNTIME, Site
 from hopcompat._state import collector, footprint
@@ -36,10 +46,76 @@ _DISTRIBUTIONS = "torch.distributions."
 _ASYNC = inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 # By the id of the original code, which is kept alive: the converted code, or why there is none
 _conversions: dict[int, tuple[CodeType, CodeType | NoSource]] = {}
+_untraced: dict[int, tuple[CodeType, CodeType | None]] = {}  # the same where nothing is being traced
+_SEQUENTIAL_FORWARD = nn.Sequential.forward
+_IN_C = frozenset({BuiltinFunctionType, MethodDescriptorType, MethodWrapperType})
 
 
 def reach(function: Any) -> Any:
-    """What to call in the place of `function`."""
+    """What to call, at once, in the place of `function`."""
+    if _compat.count_dispatch_modes() or _compat.in_func_transform() or outcomes.current.repeats:
+        return _reached(function)
+    return _reached(function) if switches.in_sandbox or switches.export is not None else reach_untraced(function)
+
+
+def reach_untraced(function: Any) -> Any:
+    """`reach`, where nothing is being traced. The code around the loops calls this, and must not be slowed down.
+
+    What it costs is won back on modules without hooks, whose `forward` is called directly.
+    """
+    kind = type(function)
+    if kind in _IN_C:
+        return function if function.__name__ != "apply" else _reached(function)
+    if kind is FunctionType:
+        return _untraced_function(function)
+    if kind is MethodType:
+        inner = function.__func__
+        if type(inner) is FunctionType and inner.__name__ not in ("apply", "forward"):
+            return MethodType(_untraced_function(inner), function.__self__)
+    elif kind is type:
+        return function if function.__module__ == "builtins" else _reached(function)
+    elif kind.__call__ is MODULE_CALL and (inner := bare_forward(function)) is not None:
+        if inner is _SEQUENTIAL_FORWARD:
+            return MethodType(_in_sequence, function)
+        if not _compat.submodules_of(function) or _has_own_loops(inner):
+            return MethodType(_untraced_function(inner), function)
+        return _reached(function.forward)
+    return _reached(function)
+
+
+def _in_sequence(modules: nn.Sequential, input: object) -> object:
+    for module in modules:
+        input = reach_untraced(module)(input)
+    return input
+
+
+def _untraced_function(function: FunctionType) -> Any:
+    if (known := _untraced.get(id(old := function.__code__))) is None:
+        with lock, collector.paused():
+            known = _untraced.setdefault(id(old), (old, _untraced_code(function)))
+    if known[1] is old:
+        return function
+    return _reached(function) if known[1] is None else _with_code(function, known[1])
+
+
+def _untraced_code(function: FunctionType) -> CodeType | None:
+    """The function's own code if it can stay, and None where `_reached` must decide on each call."""
+    code = function.__code__
+    if RUNTIME in code.co_freevars or code.co_flags & _ASYNC:
+        return code
+    if not _has_own_loops(function):
+        is_plain = not (
+            _hands_on(function) or _takes_functions(function) or _is_decorator(function) or code.co_freevars
+        )
+        return code if is_plain else None
+    with contextlib.suppress(NoSource):
+        new = convert_calls(code, function.__globals__) or converted(function)
+        return None if isinstance(new, NoSource) else new
+    return None
+
+
+def _reached(function: Any) -> Any:
+    """What to call in the place of `function`, now or later, in a trace or not."""
     kind = type(function)
     if output.is_diverted() and (diverted := output.diverted(function)) is not None:
         return diverted
@@ -58,12 +134,12 @@ def reach(function: Any) -> Any:
     if (substitute := substitutes.of(function)) is not None:
         return substitute
     if kind is functools.partial:
-        return functools.partial(reach(function.func), *function.args, **function.keywords)
+        return functools.partial(_reached(function.func), *function.args, **function.keywords)
     if isinstance(function, type):
         return functools.partial(_construct, function) if _has_plain_constructor(function) else function
     call = getattr(kind, "__call__", None)  # noqa: B004
     if type(call) is FunctionType and _has_own_loops(inspect.unwrap(call)):
-        return MethodType(reach(call), function)
+        return MethodType(_reached(call), function)
     return MethodType(_function(MODULE_CALL), function) if _holds_users_code(function) else function
 
 
@@ -95,8 +171,15 @@ def _function(function: FunctionType) -> FunctionType:
     if isinstance(code, NoSource):
         _report_missing(old, code)
         return function
-    cells = dict(zip(old.co_freevars, function.__closure__ or ()))
-    closure = tuple([cells.get(name, _runtime_cell()) for name in code.co_freevars])
+    return _with_code(function, code)
+
+
+def _with_code(function: FunctionType, code: CodeType) -> FunctionType:
+    if function.__closure__ is None:
+        closure = (_runtime_cell(),) * len(code.co_freevars)
+    else:
+        cells = dict(zip(function.__code__.co_freevars, function.__closure__))
+        closure = tuple([cells.get(name) or _runtime_cell() for name in code.co_freevars])
     new = FunctionType(code, function.__globals__, function.__name__, function.__defaults__, closure)
     new.__kwdefaults__ = function.__kwdefaults__
     return new
@@ -124,7 +207,7 @@ def _may_loop_over_tensors(code: CodeType) -> bool:
 def _method(method: MethodType) -> Any:
     inner, owner = method.__func__, method.__self__
     is_container = getattr(inner, "__name__", "") == "forward" and _holds_users_code(owner)
-    new = _function(inner) if is_container and type(inner) is FunctionType else reach(inner)
+    new = _function(inner) if is_container and type(inner) is FunctionType else _reached(inner)
     return method if new is inner else MethodType(new, owner)
 
 
@@ -134,7 +217,7 @@ def _has_plain_constructor(kind: type) -> bool:
     if not is_plain or type(start) is not FunctionType:
         return False
     # Only an export has no other way to trace the checks that a distribution makes of its arguments.
-    return _has_own_loops(start) if _context.switches.export else is_users(start.__globals__.get("__name__"))
+    return _has_own_loops(start) if switches.export else is_users(start.__globals__.get("__name__"))
 
 
 def _construct(kind: type[T], /, *arguments: object, **options: object) -> T:
@@ -172,11 +255,11 @@ def _reached_function(kind: Any) -> Any:
 
 def _as_now(function: Callable[..., T]) -> Callable[..., T]:
     """For backward, which runs when the blocks that have switched rolling on have ended."""
-    switches = {name: getattr(_context.switches, name) for name in ("lowered", "programs", "after_break", "observers")}
+    now = {name: getattr(switches, name) for name in ("lowered", "programs", "after_break", "observers")}
     policy = outcomes.current.policy
 
     def again(*arguments: object, **options: object) -> T:
-        with _context.setting(**switches), outcomes.setting(policy=policy):
+        with _context.setting(**now), outcomes.setting(policy=policy):
             return _compat.without_dynamo(lambda: reach(function)(*arguments, **options))
 
     return again
@@ -184,15 +267,23 @@ def _as_now(function: Callable[..., T]) -> Callable[..., T]:
 
 def _has_own_loops(function: FunctionType) -> bool:
     """Whether its loops and `if`s are to be converted."""
-    module = str(function.__globals__.get("__name__")) if type(function) is FunctionType else "builtins"
-    return is_users(module) or module.startswith(_DISTRIBUTIONS)
+    return type(function) is FunctionType and _is_converted_module(function.__globals__.get("__name__"))
+
+
+@functools.cache
+def _is_converted_module(module: object) -> bool:
+    return is_users(module) or str(module).startswith(_DISTRIBUTIONS)
 
 
 def _hands_on(function: FunctionType) -> bool:
     """Whether it is torch's or Python's, and calls the user's code. Its calls are converted, but not its loops."""
     if function is MODULE_CALL or function is MODULE_CALL_WITH_HOOKS:
         return True
-    return "__wrapped__" in vars(function) and function.__globals__.get("__name__") in _DECORATORS
+    return "__wrapped__" in vars(function) and _is_decorator(function)
+
+
+def _is_decorator(function: FunctionType) -> bool:
+    return function.__globals__.get("__name__") in _DECORATORS
 
 
 def _takes_functions(function: FunctionType) -> bool:
@@ -202,7 +293,7 @@ def _takes_functions(function: FunctionType) -> bool:
 def _with_reached(function: FunctionType, *arguments: Any, **options: Any) -> Any:
     if function is checkpoint and arguments:  # Backward calls it again, and must save the same tensors.
         return function(_as_now(arguments[0]), *arguments[1:], **options)
-    reached = [reach(value) if type(value) in (FunctionType, MethodType) else value for value in arguments]
+    reached = [_reached(value) if type(value) in (FunctionType, MethodType) else value for value in arguments]
     return function(*reached, **options)
 
 

@@ -13,7 +13,7 @@ from hopcompat._roll.loops import iterate, repeat
 from hopcompat._roll.nested import item_for
 from hopcompat._roll.objects import distinct, identical
 from hopcompat._roll.python_loops import unconverted, unconverted_trips
-from hopcompat._roll.reach import reach, statement
+from hopcompat._roll.reach import reach, reach_untraced, statement
 from hopcompat._roll.slices import indexed
 from hopcompat._roll.texts import formatted, joined, modulo
 from hopcompat._state.paths import MISSING, field
@@ -37,6 +37,7 @@ __all__ = [
     "negated",
     "plain",
     "reach",
+    "reach_untraced",
     "repeat",
     "sliced",
     "source",

@@ -80,6 +80,15 @@ class Range(Counted):
     def at(self, position: Count) -> Count:
         return self.start + self.step * position
 
+    def is_all_of(self, length: Count) -> bool:
+        """Whether it is known, without a question to any symbol, to count from 0 to `length`."""
+        start, step, count = self.start, self.step, self.count
+        return type(start) is type(step) is type(count) is type(length) is int and (start, step, count) == (
+            0,
+            1,
+            length,
+        )
+
     def of(self, positions: Range | Tensor) -> Range | Tensor:
         """The numbers at these positions."""
         if isinstance(positions, Tensor):
@@ -90,7 +99,7 @@ class Range(Counted):
         numbers = self.of(positions)
         if isinstance(numbers, Tensor):
             return Packed([numbers], BARE_NUMBER)
-        if all(type(number) is int for number in (numbers.start, numbers.step, numbers.count)) and numbers.step:
+        if type(numbers.start) is type(numbers.step) is type(numbers.count) is int and numbers.step:
             return Packed(
                 [torch.arange(numbers.start, numbers.at(numbers.count), numbers.step, device=device)], BARE_NUMBER
             )
@@ -125,6 +134,9 @@ class Rows(Counted):
         return unpack(self.packed.map(lambda rows: rows[row]), "an item")
 
     def rows(self, positions: Range | Tensor, device: torch.device) -> Packed:
+        length = self.packed.tensors[0].shape[0] if self.items is None else None
+        if type(positions) is Range and positions.is_all_of(length) and self.positions.is_all_of(length):
+            return self.packed
         whole = self.items.whole() if self.items is not None and self.items.held() and _compat.runs_for_real() else None
         packed = self.packed if whole is None else whole.rows  # A peeled trip may have written to an item.
         return packed.map(functools.partial(_taken, self.positions.of(positions)))
@@ -226,12 +238,14 @@ def at_least_zero(count: Count) -> Count:
         clamped = Number(count.tensor.clamp(min=0), count.name)
         clamped.most = None if count.most is None else max(count.most, 0)
         return clamped
+    if type(count) is int:
+        return max(count, 0)
     return count if statically_known_true(count >= 0) else torch.sym_max(count, 0)
 
 
 def rows_of(value: object, dim: int = 0) -> Rows | None:
     """`value`'s slices along `dim`, if it is a tensor or stands for a list of like items."""
-    if isinstance(value, Tensor) and value.layout == torch.strided and -value.dim() <= dim < value.dim():
+    if isinstance(value, Tensor) and value.layout is torch.strided and -(rank := value.ndim) <= dim < rank:
         rows = value.movedim(dim, 0) if dim else value
         return None if value.is_nested else Rows(Packed([rows], BARE_TENSOR), Range(0, 1, rows.shape[0]))
     if isinstance(value, Items) and value.has_segments and (segment := value.whole()) is not None:

@@ -78,6 +78,13 @@ class Layout:
     parts: tuple[tuple[object, Any, int], ...]
 
 
+@dataclass(frozen=True)
+class Signature:
+    """All the plain values that a trace of a rolled scan depends on. A guard compares them at once."""
+
+    values: tuple[object, ...]
+
+
 @dataclass(eq=False)
 class Policy:
     """Of one use of `roll`."""

@@ -19,6 +19,8 @@ from hopcompat._roll.sites import Site, Subscript
 
 # (a value of the loop's index) -> what is indexed, and by what
 Finder = Callable[[Any], tuple[object, Count]]
+# A finder may raise these for a subscript that no trip need ever reach.
+UNREACHED = (NameError, AttributeError, LookupError, TypeError)
 
 
 class Slice(NamedTuple):
@@ -36,7 +38,7 @@ def find(site: Site, finders: Sequence[Finder], sequence: Counted, trips: Range)
             continue
         try:
             (base, first), (_, second) = finder(index.at(trips.start)), finder(index.at(trips.start + 1))
-        except (NameError, AttributeError, LookupError, TypeError):  # No trip need ever reach it.
+        except UNREACHED:
             continue
         if not _are_sizes(first, second) or not (subscript.collector is None or _is_private(base)):
             continue
@@ -48,7 +50,7 @@ def find(site: Site, finders: Sequence[Finder], sequence: Counted, trips: Range)
 
 
 def _are_sizes(*numbers: object) -> bool:
-    return all(type(number) in (int, torch.SymInt) for number in numbers)
+    return {int, torch.SymInt}.issuperset(map(type, numbers))
 
 
 def _is_private(tensor: object) -> bool:
@@ -62,8 +64,15 @@ def _is_private(tensor: object) -> bool:
 
 def _lie_in(positions: Range, length: Any) -> bool:
     ends = positions.start, positions.at(positions.count - 1)
+    if {int}.issuperset(map(type, (*ends, length, positions.step))):
+        return positions.step != 0 and min(ends) >= 0 and max(ends) < length
     inside = all(statically_known_true(end >= 0) and statically_known_true(end < length) for end in ends)
     return inside and type(positions.step) is int and positions.step != 0
+
+
+def target_of(collector: str, found: dict[int, Slice]) -> Slice | None:
+    """The assignment whose values this list takes."""
+    return next((part for part in found.values() if part.subscript.collector == collector), None)
 
 
 def write(target: Slice, values: Segment) -> None:

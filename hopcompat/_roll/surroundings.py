@@ -26,6 +26,7 @@ from hopcompat._state.routes import Route
 from hopcompat._state.snapshot import Snapshot
 
 Routes = tuple[Route, ...]
+_AS_IT_IS = contextlib.nullcontext()
 # Sharing one of these tells a body nothing.
 _UNCHANGING = (type, types.FunctionType, types.ModuleType, types.MethodType, tuple, frozenset, enum.Enum)
 _UNCHANGING_TOO = (*_UNCHANGING, types.BuiltinFunctionType, io.IOBase, logging.Logger, staticmethod, classmethod)
@@ -50,6 +51,9 @@ class Surroundings(NamedTuple):
         return self._replace(actions=self.actions or [])
 
 
+NOTHING = Surroundings()
+
+
 class Moved(Unrollable):
     """The routes of a plan lead to other things in this call."""
 
@@ -65,9 +69,19 @@ def _held(routes: Routes, body: Callable[..., object]) -> tuple[object, list[Slo
     return values[0], slots
 
 
-@contextlib.contextmanager
-def standing_in(known: Surroundings, body: Callable[..., object], sequence: Counted, listens: bool) -> Iterator[None]:
+def standing_in(
+    known: Surroundings, body: Callable[..., object], sequence: Counted, listens: bool
+) -> contextlib.AbstractContextManager[None]:
     """An attempt to roll the loop runs in here. With `listens` it is the outermost, and can make output."""
+    if known.lists or known.sinks or (listens and sequence.wrappers):
+        return _with_stand_ins(known, body, sequence, listens)
+    return outcomes.setting(listens=True, sinks=[], wrappers=[], items=sequence.sources) if listens else _AS_IT_IS
+
+
+@contextlib.contextmanager
+def _with_stand_ins(
+    known: Surroundings, body: Callable[..., object], sequence: Counted, listens: bool
+) -> Iterator[None]:
     lists = [(growing, *_held(routes, body)) for growing, routes in known.lists]
     sinks = [(stand_in, *_held(routes, body)) for stand_in, routes in known.sinks]
     if any(type(held) not in (list, Items) for _, held, _ in lists):
@@ -142,12 +156,13 @@ def check_trip(reached: Container[int]) -> None:
         raise _shares([*state.sinks, *(wrapper.owner for wrapper in state.wrappers)][0])
 
 
-@contextlib.contextmanager
-def channel_for(known: Surroundings) -> Iterator[Channel | None]:
+def channel_for(known: Surroundings) -> contextlib.AbstractContextManager[Channel | None]:
     """One call of an operator runs in here. A loop inside another uses the channel of that."""
-    if known.actions is None:
-        yield None
-        return
+    return _AS_IT_IS if known.actions is None else _with_channel(known.actions)
+
+
+@contextlib.contextmanager
+def _with_channel(actions: list[Action]) -> Iterator[Channel]:
     outcomes.current.said = 0
-    with _context.setting(channel=(channel := Channel(known.actions))):
+    with _context.setting(channel=(channel := Channel(actions))):
         yield channel

@@ -19,8 +19,8 @@ from hopcompat._roll.branches import choose
 from hopcompat._roll.eager import eager_trip
 from hopcompat._roll.items import Collects, Segment, as_output, joined
 from hopcompat._roll.packing import BARE_TENSOR, Differs, Packed, Unrollable, unpack, zeros_of
-from hopcompat._roll.scans import Values
-from hopcompat._roll.sites import FLAG, Growing, Notes, Site, Subscript
+from hopcompat._roll.scans import Values, flat
+from hopcompat._roll.sites import FLAG, Growing, Notes, Signature, Site, Subscript
 from hopcompat._roll.variables import UNBOUND, Variables, shown
 from hopcompat._staging import identity
 from hopcompat._state.types import TENSOR, Constant, Form
@@ -119,6 +119,14 @@ class Trip:
             surroundings.check_trip(names)
         outputs = [_outputs(name, joined(segments[name], name), added[name][-1], after) for name in segments]
         return new, {key: packed for values in outputs for key, packed in values.items()}
+
+    def signature(self, carry: State, rows: Values) -> Signature | None:
+        """None unless its `body` and its `bases` are the only objects that it holds."""
+        if self.kept or self.earlier or self.notes or self.count is not None or self.least_index is not None:
+            return None
+        subscripts = [(number, subscript) for number, (_, subscript) in self.bases.items()]
+        fields = vars(self) | {"body": None, "bases": subscripts, "blanks": repr(self.blanks), "earlier": None}
+        return Signature((*fields.values(), flat(carry).form, flat(rows).form))
 
     @property
     def _readable(self) -> dict[str, Packed]:

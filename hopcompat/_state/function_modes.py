@@ -33,7 +33,7 @@ def hidden() -> tuple[TorchFunctionMode, ...]:
 
 
 def are_active() -> bool:
-    return any(map(_is_users, _compat.function_modes()))
+    return bool(modes := _compat.function_modes()) and any(map(_is_users, modes))
 
 
 def beneath(lower: Callable[[Request], T], request: Request) -> T:

@@ -89,6 +89,8 @@ def same(a: Count, b: Count) -> bool:
 
 def same_shape(a: Iterable[Count], b: Iterable[Count]) -> bool:
     a, b = tuple(a), tuple(b)
+    if {*map(type, a + b)} <= {int}:
+        return a == b
     return len(a) == len(b) and all(map(same, a, b))
 
 

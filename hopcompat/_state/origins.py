@@ -40,7 +40,7 @@ _GO_BETWEENS = ("hopcompat.", "torch._", "torch.overrides", "torch.nn.modules.mo
 
 @functools.cache
 def origin(module: str) -> Origin:
-    if module.startswith(_PRIVATE_TO_TORCH):
+    if module.startswith((*_PRIVATE_TO_TORCH, "namedtuple_")):  # Python makes up the latter for a `__new__`.
         return Origin.SEALED
     package = module
     while package not in _BY_PACKAGE and "." in package:

@@ -69,7 +69,7 @@ class Form(NamedTuple):
         return [leaf for leaf in self.leaves if isinstance(leaf, str)]
 
     def around(self, leaves: Sequence[object]) -> Any:
-        return leaves[0] if self.structure is None else self.structure.unflatten(leaves)
+        return leaves[0] if self.structure is None else _trees.unflatten(list(leaves), self.structure)
 
     def build(
         self,

@@ -8,26 +8,24 @@ import threading
 import time
 from collections.abc import Iterator
 
+from hopcompat._context import Setting
+
 
 class Passed(BaseException):
     """It passes the handlers of the user's code, and those of the loops inside."""
 
 
 class _Budget(threading.local):
-    left = math.inf
-    end = math.inf  # the thread's time at which it is used up, while a trace is running
+    def __init__(self) -> None:
+        self.left = math.inf
+        self.end = math.inf  # the thread's time at which it is used up, while a trace is running
 
 
 _budget = _Budget()
 
 
-@contextlib.contextmanager
-def of(seconds: float) -> Iterator[None]:
-    before, _budget.left = _budget.left, seconds
-    try:
-        yield
-    finally:
-        _budget.left = before
+def of(seconds: float) -> contextlib.AbstractContextManager[None]:
+    return Setting(_budget, left=seconds)
 
 
 def paused() -> contextlib.AbstractContextManager[None]:

@@ -10,7 +10,6 @@ import weakref
 from collections.abc import Sequence
 
 import sympy
-import torch
 from torch.fx import Graph
 from torch.fx.node import map_aggregate
 
@@ -29,8 +28,6 @@ from hopcompat._ir.sizes import is_unknown
 from hopcompat._state import collector
 
 __all__ = ["Compiled", "code_of", "compile_graph", "suits", "torch_calls"]
-
-aten = torch.ops.aten
 
 _code: weakref.WeakKeyDictionary[Graph, weakref.ref[Compiled]] = weakref.WeakKeyDictionary()
 
@@ -56,16 +53,14 @@ def torch_calls(graph: Graph) -> list[str]:
 
 
 def suits(graph: Graph) -> bool:
-    """False where Inductor should take the graph. It lays convolutions out better, and fuses what is around them."""
+    """Whether all its tensors are on the CPU, and no size depends on their values."""
     nodes, sizes = all_nodes(Branch((graph,))), []
     specs = [spec(node) for node in nodes if "spec" in node.meta]
     for node in nodes:
         map_aggregate((node.args, node.kwargs), lambda a: sizes.append(a.value) if isinstance(a, Size) else None)
     if sys.platform == "win32" or any(like.device.type != "cpu" for like in specs):
         return False
-    if any(map(is_unknown, [*sizes, *(size for like in specs for size in like.shape)])):
-        return False
-    return not any(node.target in (aten.convolution.default, aten.convolution_backward.default) for node in nodes)
+    return not any(map(is_unknown, [*sizes, *(size for like in specs for size in like.shape)]))
 
 
 def _written(graph: Graph) -> tuple[Code, list[View], list[View]]:

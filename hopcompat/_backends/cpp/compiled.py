@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import ctypes
+import math
 import mmap
+import operator
 import struct
 import sys
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import cache, lru_cache
+from itertools import starmap
 from pathlib import Path
-from typing import NamedTuple
 
 import sympy
 import torch
@@ -19,6 +22,7 @@ from hopcompat import _compat
 from hopcompat._backends.cpp.calls import BoundCall, bound
 from hopcompat._backends.cpp.code import Code
 from hopcompat._backends.cpp.values import View
+from hopcompat._ir.layouts import dense_strides
 
 # The code lets go of the GIL itself. With this kind of function, an exception that it leaves in Python is raised.
 _ENTRY = ctypes.PYFUNCTYPE(ctypes.c_long, ctypes.c_char_p, ctypes.py_object)
@@ -27,13 +31,20 @@ _CPU = torch.device("cpu")
 _HUGE = 2**22
 
 
-class _Sized(NamedTuple):
+_Type = tuple[tuple[int, ...], tuple[int, ...], torch.dtype]  # with the shape and the strides
+_address = Tensor.data_ptr
+
+
+@dataclass(slots=True)
+class _Sized:
     """What follows from the values of the symbols."""
 
     words: list[int]
-    operands: list[tuple[tuple[int, ...], torch.dtype]]
-    results: list[tuple[tuple[int, ...], torch.dtype]]
+    operands: list[_Type]
+    results: list[_Type]
     calls: list[Callable[[int, dict[BoundCall, object]], None]]
+    empty: Callable[..., Tensor]
+    are_plain: Callable[..., bool] | None = None  # whether operands are like the latest that needed no copy
 
 
 class Compiled:
@@ -56,28 +67,33 @@ class Compiled:
         def sized(*sizes: int) -> _Sized:
             known = dims.values(symbols, sizes)
 
-            def types(views: list[View]) -> list[tuple[tuple[int, ...], torch.dtype]]:
-                return [
-                    (tuple(n if isinstance(n, int) else int(n.xreplace(known)) for n in v.shape), v.dtype)
-                    for v in views
-                ]
+            def type_of(view: View) -> _Type:
+                shape = tuple(n if isinstance(n, int) else int(n.xreplace(known)) for n in view.shape)
+                return shape, dense_strides(shape, tuple(range(len(shape)))), view.dtype
 
-            words = [int(known[symbol]) for symbol in dims.given.values()]
-            given = dict(zip(symbols, sizes))
-            return _Sized(words, types(operands), types(results), [bound(call, given) for call in calls])
+            words = [*_openmp(), *(int(known[symbol]) for symbol in dims.given.values())]
+            given, types = dict(zip(symbols, sizes)), [*map(type_of, results)]
+            is_huge = any(math.prod(shape) * dtype.itemsize >= _HUGE for shape, _, dtype in types)
+            empty = _on_huge_pages if is_huge and sys.platform == "linux" else _compat.empty_on_cpu
+            return _Sized(words, [*map(type_of, operands)], types, [bound(call, given) for call in calls], empty)
 
         self._sized = sized
 
     def __call__(self, operands: Sequence[Tensor], sizes: Sequence[int], trip_limit: int = -1) -> list[Tensor]:
         """A while loop that ends the graph stops after `trip_limit` trips, unless that is negative."""
-        words, expected, types, calls = self._sized(*sizes)
-        tensors = [_plain(operand, *like) for operand, like in zip(operands, expected, strict=True)]
-        results = [_empty(*like) for like in types]
-        start, *others = _openmp()
-        addresses = [tensor.data_ptr() for tensor in tensors + results]
-        threads = torch.get_num_threads() if start else 1
-        packed = self._pack(threads, start, *others, trip_limit, *words, *addresses)
-        if calls:
+        sized = self._sized(*sizes)
+        if sized.are_plain is None or not sized.are_plain(*operands):
+            given, operands = operands, [_plain(x, *like) for x, like in zip(operands, sized.operands, strict=True)]
+            if given and all(map(operator.is_, given, operands)) and all(map(_compat.is_ordinary, given)):
+                sized.are_plain = _compat.check_like(given)
+        results = [*starmap(sized.empty, sized.results)]
+        words = trip_limit, torch.get_num_threads(), *sized.words
+        addresses = [*map(_address, operands)]
+        if 0 in addresses:  # Its memory has been freed, as that of a sharded parameter is.
+            operands = [_plain(x, *like) for x, like in zip(operands, sized.operands)]
+            addresses = [*map(_address, operands)]
+        packed = self._pack(*words, *addresses, *map(_address, results))
+        if calls := sized.calls:
             kept: dict[BoundCall, object] = {}
             with _compat.disable_autocast():
                 status = self._entry(packed, lambda number, where: calls[number](where, kept))
@@ -93,21 +109,21 @@ def call_names(code: Code) -> list[str]:
     return list(dict.fromkeys(str(call.node.target) for call in code.calls))
 
 
-def _plain(tensor: Tensor, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+def _plain(tensor: Tensor, shape: tuple[int, ...], _: object, dtype: torch.dtype) -> Tensor:
     """The code reads raw memory, so a wrong tensor must not get there."""
     if tensor.shape != shape or tensor.dtype != dtype or not tensor.is_cpu:
         raise RuntimeError(f"Code for {dtype}{list(shape)} got {tensor.dtype}{list(tensor.shape)} on {tensor.device}.")
     if tensor.layout != torch.strided:
         return tensor.to_dense().contiguous()
     if tensor.is_neg() or tensor.is_conj() or not tensor.is_contiguous() or not tensor.data_ptr():
-        return torch.empty(shape, dtype=dtype, device=_CPU).copy_(tensor)
+        return torch.empty(shape, dtype=dtype, device=_CPU).copy_(tensor.detach())
     return tensor
 
 
-def _empty(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-    tensor = torch.empty(shape, dtype=dtype, device=_CPU)
-    if tensor.nbytes >= _HUGE and sys.platform == "linux":
-        # As NumPy does. Filling a long scan's outputs is otherwise mostly page faults.
+def _on_huge_pages(*like: object) -> Tensor:
+    """As NumPy does. Filling a long scan's outputs is otherwise mostly page faults."""
+    tensor: Tensor = _compat.empty_on_cpu(*like)
+    if tensor.nbytes >= _HUGE:
         start = tensor.data_ptr() + -tensor.data_ptr() % mmap.PAGESIZE
         _madvise()(start, tensor.data_ptr() + tensor.nbytes - start, mmap.MADV_HUGEPAGE)
     return tensor

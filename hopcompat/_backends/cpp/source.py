@@ -16,9 +16,9 @@ from hopcompat._backends.cpp.values import Buffer, memory_type
 
 
 def source(code: Code, tensors: Sequence[Buffer]) -> str:
-    """The entry point takes words: four for `Threads`, the trip limit, the given variables and the addresses."""
+    """The entry point takes words: the trip limit, four for `Threads`, the given variables and the addresses."""
     words = (f"words[{number}]" for number in itertools.count(5))
-    lines = ["const long trip_limit = words[4];"]
+    lines = ["const long trip_limit = words[0];"]
     lines += [f"const long {symbol} = {next(words)};" for symbol in code.dims.given.values()]
     lines += [_pointer(buffer, next(words)) for buffer in tensors]
     lifetimes = {buffer: span for buffer, span in _lifetimes(code.scopes[0]).items() if buffer not in tensors}
@@ -35,7 +35,7 @@ def source(code: Code, tensors: Sequence[Buffer]) -> str:
             *(definition.replace("NAME", name) for definition, name in code.functions.items()),
             'extern "C" long run(const long* words, void* callback) {',
             "Call call(callback);",
-            "const Threads& threads = *(const Threads*)words;",
+            "const Threads& threads = *(const Threads*)(words + 1);",
             *lines,
             *_lines(code.scopes[0], memory),
             "return 0;",

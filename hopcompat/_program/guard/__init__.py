@@ -7,31 +7,17 @@ one Python function, which takes some tens of nanoseconds for each thing that it
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable
-from typing import NamedTuple
-
 import torch
 
-from hopcompat._program.guard.source import Check, Source, Unguardable
+from hopcompat._program.guard.source import Guard, Match, Source, Unguardable
 from hopcompat._program.guard.tensors import Tensors
 from hopcompat._program.guard.walk import Walk
-from hopcompat._program.program import Arguments
 from hopcompat._program.sizes import Sizes
 from hopcompat._program.stage import Staged
 from hopcompat._state import footprint
 from hopcompat._state.footprint import Footprint
 
 __all__ = ["Guard", "Match", "Unguardable", "footprint", "make_guard"]
-
-
-class Match(NamedTuple):
-    arguments: Arguments
-    sizes: tuple[int, ...]  # a value for each of the program's symbols
-
-
-# (what a call is built from) -> a match, or the name of the first thing that differs
-Guard = Callable[[tuple[object, ...]], Match | str]
 
 
 def make_guard(
@@ -43,7 +29,7 @@ def make_guard(
         source = Source(sizes)
         tensors = Tensors(source, staged, ran, sizes, length)
         Walk(source, tensors, ran, sizes, everything).run(given)
-        return functools.partial(_match, source.function(tensors.arguments()))
+        return source.function(tensors.arguments())
 
     if ran.is_blind:
         raise Unguardable("a debugger or a profiler hid what its body reads")
@@ -52,8 +38,3 @@ def make_guard(
     except Unguardable:
         # The body read a tensor that no name in its code leads to, so it may have read any attribute.
         return written(everything=True)
-
-
-def _match(check: Check, given: tuple[object, ...]) -> Match | str:
-    found = check(given)
-    return found if isinstance(found, str) else Match(Arguments(*found[:-1]), found[-1])

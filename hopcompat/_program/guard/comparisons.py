@@ -11,14 +11,11 @@ import torch
 from torch import Tensor
 
 from hopcompat import _compat
-from hopcompat._compat import distributed
 
 _VALUES = frozenset(
     {type(None), type(...), bool, int, float, complex, str, bytes, range}
     | {torch.dtype, torch.device, torch.Size, torch.memory_format, torch.layout}
 )
-_DEVICES = ("cpu", "cuda", "xla", "mps", "xpu", "hpu", "ipu", "mtia", "maia", "privateuseone")
-_AUTOCAST = [kind for kind in _DEVICES if torch.amp.autocast_mode.is_autocast_available(kind)]
 
 
 def is_value(value: object) -> bool:
@@ -68,21 +65,4 @@ def sharing(written: Sequence[Tensor], others: Sequence[Tensor]) -> tuple[tuple[
         (position, storages.index(storage), tensor.storage_offset(), extent(tensor), tensor.stride())
         for position, (tensor, storage) in enumerate(zip((*written, *others), storages))
         if storage in own and storages.count(storage) > 1
-    )
-
-
-def modes() -> tuple[object, ...]:
-    """The settings that change which operators a body calls."""
-    backends = torch.backends
-    return (
-        torch.is_grad_enabled(),
-        torch.is_inference_mode_enabled(),
-        _compat.is_transformed(),
-        torch.get_default_dtype(),
-        _compat.default_devices(),
-        [(kind, torch.get_autocast_dtype(kind)) for kind in filter(torch.is_autocast_enabled, _AUTOCAST)],
-        torch.are_deterministic_algorithms_enabled(),
-        backends.mha.get_fastpath_enabled(),
-        _compat.kernel_switches(),
-        distributed.world(),
     )

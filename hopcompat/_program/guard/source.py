@@ -2,18 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
-from typing import Any
+import contextlib
+from collections.abc import Callable, Iterable, Iterator
+from typing import NamedTuple
 
 from hopcompat._ir.records import Count
 from hopcompat._program.guard import comparisons
+from hopcompat._program.program import Arguments
 from hopcompat._program.sizes import Sizes, layout
 from hopcompat._state import paths
 
 MOST_OBJECTS = 50_000
 
-# (what a call is built from) -> its tensors, places and sizes, or the name of the first thing that differs
-Check = Callable[[tuple[object, ...]], Any]
+
+class Match(NamedTuple):
+    arguments: Arguments
+    sizes: tuple[int, ...]  # a value for each of the program's symbols
+
+
+# (what a call is built from) -> a match, or the name of the first thing that differs
+Guard = Callable[[tuple[object, ...]], Match | str]
 
 
 class Unguardable(Exception):
@@ -37,9 +45,20 @@ class Source:
     def require(self, condition: str, name: str) -> None:
         self._add(f"if not ({condition}): return names[{len(self._lines)}]", name)
 
+    @contextlib.contextmanager
+    def unless(self, condition: str) -> Iterator[None]:
+        """The lines in here are passed by if a quicker test has shown that they hold."""
+        self._add(f"if not ({condition}):", "a tensor")
+        start = len(self._lines)
+        yield
+        self._lines[start:] = [f"    {line}" for line in self._lines[start:]]
+
     def require_equal(self, code: str, value: object, name: str) -> None:
         constant = self.constant(value)
-        self.require(f"{code} is {constant} or same({code}, {constant})", name)
+        if value is None or type(value) is bool:
+            self.require(f"{code} is {value}", name)
+        else:
+            self.require(f"{code} is {constant} or same({code}, {constant})", name)
 
     def require_size(self, code: str, size: Count, name: str) -> None:
         """The first place where a symbol stands gives it its value."""
@@ -81,16 +100,25 @@ class Source:
         """What is two objects now must not be one in a later call."""
         self._distinct[variable] = None
 
-    def function(self, results: str) -> Check:
+    def function(self, arguments: str) -> Guard:
         count = len(self._distinct)
         self.require(f"len(set(map(id, {listed(self._distinct)}))) == {count}", "which objects are the same")
         # A symbol that nothing gave a value stands for a size that the body never reads.
         examples = [str(size.node.hint) for size in self._sizes.symbols.values()]
         values = [f"s{i}" if i in self._symbols else example for i, example in enumerate(examples)]
-        body = "".join(f"        {line}\n" for line in [*self._lines, f"return {results}, {listed(values)}"])
+        body = "".join(
+            f"        {line}\n"
+            for line in [*self._lines, f"return new(Match, (new(Arguments, ({arguments})), {listed(values)}))"]
+        )
         # An exception means that something which the walk met is no longer there.
         handler = "    except Exception as error:\n        return names[error.__traceback__.tb_lineno - 3]\n"
-        namespace = {**self._constants, "names": self._names}
+        namespace = {
+            **self._constants,
+            "names": self._names,
+            "new": tuple.__new__,
+            "Match": Match,
+            "Arguments": Arguments,
+        }
         exec(compile(f"def check(given):\n    try:\n{body}{handler}", "<hopcompat guard>", "exec"), namespace)
         return namespace.pop("check")  # type: ignore[return-value]
 

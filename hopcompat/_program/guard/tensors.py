@@ -36,6 +36,7 @@ class Tensors:
         self._touched = set(map(id, [*staged.touched, *tensors, *staged.scanned])) | footprint.touched
         self.places = {slot.place for slot in staged.arguments.places}
         self.reads_grad = footprint.ran(Calls._get_grad)
+        self._fixed: list[tuple[str, Tensor, str]] = []  # each with its variable and its name
         self._scanned = set(map(id, staged.scanned))
         used = {given for part in program.parts for given, flag in zip(part.inputs, part.used) if flag}
         assigned = {id(tensors[given.sources[0]]) for given in program.inputs if given.role is Role.REBOUND}
@@ -55,11 +56,31 @@ class Tensors:
         source.keep_distinct(variable)
         if id(tensor) not in self._touched:
             return
+        is_fixed = id(tensor) not in self._sizes.shapes and (self._length is None or id(tensor) not in self._scanned)
+        if is_fixed and _compat.is_ordinary(tensor) and not _compat.is_transformed():
+            self._fixed.append((variable, tensor, name))
+        else:
+            self._require_type(variable, tensor, name)
+        if self._footprint.uses.reads_strides:
+            source.require(f"{variable}.storage_offset() == {tensor.storage_offset()}", f"the layout of `{name}`")
+        if id(tensor) in self._footprint.fetched:
+            is_small = f"{variable}.numel() == {tensor.numel()}"
+            values = source.constant(tensor.tolist())
+            source.require(f"{is_small} and {variable}.tolist() == {values}", f"the value of `{name}`")
+
+    def _require_fixed(self) -> None:
+        """Torch checks all tensors of fixed shape in one call. It asks for more than is needed, and names nothing."""
+        if self._fixed:
+            variables, tensors, _ = zip(*self._fixed)
+            with self._source.unless(self._source.constant(_compat.check_like(tensors)) + listed(variables)):
+                for fixed in self._fixed:
+                    self._require_type(*fixed)
+
+    def _require_type(self, variable: str, tensor: Tensor, name: str) -> None:
+        source = self._source
         device = f"{variable}.is_cpu" if tensor.is_cpu else f"{variable}.device == {source.constant(tensor.device)}"
         source.require(f"{variable}.dtype is {source.constant(tensor.dtype)} and {device}", f"the type of `{name}`")
         self._require_shape(variable, tensor, f"the shape or layout of `{name}`")
-        if id(tensor) in self._footprint.fetched:
-            source.require(f"{variable}.tolist() == {source.constant(tensor.tolist())}", f"the value of `{name}`")
         if id(tensor) not in self._overwritten:
             asked = f"{source.constant(_compat.tracked_layer)}({variable})" if _compat.is_transformed() else variable
             source.require(f"{asked}.requires_grad is {_compat.requires_grad(tensor)}", f"`{name}.requires_grad`")
@@ -83,8 +104,6 @@ class Tensors:
         source.require(f"{variable}.is_neg() is {tensor.is_neg()}", name)
         if tensor.is_complex():
             source.require(f"{variable}.is_conj() is {tensor.is_conj()}", name)
-        if self._footprint.uses.reads_strides:
-            source.require(f"{variable}.storage_offset() == {tensor.storage_offset()}", name)
 
     def _require_graph(self, roots: list[Tensor], wanted: list[Tensor]) -> None:
         """The autograd graph that the body takes a gradient through. What that has saved gets its variables here."""
@@ -109,6 +128,7 @@ class Tensors:
         source, program, (tensors, places, objects) = self._source, self._staged.program, self._staged.arguments
         for roots, wanted in self._staged.readings:
             self._require_graph(roots, wanted)
+        self._require_fixed()
         decisions = self._footprint.decisions
         if any(source.variable(t) is None for t in (*tensors, *(t for made in decisions for t in made.tensors))):
             raise Unguardable(
@@ -135,4 +155,4 @@ class Tensors:
             for p in places
         ]
         found = [listed(map(source.variable, values)) for values in (tensors, objects)]
-        return f"[*{found[0]}], [*{listed(slots)}], {found[1]}"
+        return f"[{found[0][1:-1]}], [{', '.join(slots)}], {found[1]}"

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from hopcompat import _compat
+from hopcompat._compat.distributed import world
 from hopcompat._ir.records import counter_device
 from hopcompat._program.guard import comparisons
 from hopcompat._program.guard.comparisons import is_value
@@ -48,7 +49,8 @@ class Walk:
 
     def run(self, given: tuple[object, ...]) -> None:
         source = self._source
-        source.require(f"modes() == {source.constant(comparisons.modes())}", "the grad mode, autocast or a setting")
+        for read, name in (_compat.settings, "the grad mode, autocast or a setting"), (world, "the process group"):
+            source.require(f"{source.constant(read)}() == {source.constant(read())}", name)
         for key in self._footprint.environment:
             code = "environment()" if key is None else f"environment({source.constant(key)})"
             source.require(f"{code} == {source.constant(comparisons.environment(key))}", f"`os.environ[{key!r}]`")
@@ -164,6 +166,8 @@ class Walk:
             # Of the globals of torch's layers, only a few ever change.
             if is_torchs and isinstance(namespace[key], types.ModuleType):
                 self._module(namespace[key], key, key)
+            elif is_torchs and _compat.is_table_of_hooks(key) and not namespace[key]:
+                source.require(f"not {source.fixed(namespace)}[{key!r}]", f"`{key}`")
             elif (not is_torchs or _compat.is_layer_setting(key)) and self._is_new(namespace, key):
                 self._child(f"{source.fixed(namespace)}[{key!r}]", namespace[key], prefix + key, namespace, key, key)
         absent = [key for key in names if key not in namespace and not is_torchs and self._is_new(namespace, key)]
@@ -229,7 +233,7 @@ class Walk:
         if held := self._source.load(code, cell, f"`{name}`"):
             self._source.keep_distinct(held)
             if (value := paths.field(cell, "cell_contents")) is MISSING:
-                self._source.require_equal(held, types.CellType(), f"`{name}`")
+                self._source.require(f"{held} == {self._source.constant(types.CellType())}", f"`{name}`")
             else:
                 self._child(f"{held}.cell_contents", value, name, cell, "cell_contents", name if is_named else None)
 

@@ -29,6 +29,10 @@ from hopcompat._roll.convert import (
     tuples,
 )
 
+# Loops, and code that may run later, in a trace
+_NOT_STRAIGHT = (*syntax.LOOPS, *syntax.SCOPES, ast.comprehension, ast.Yield, ast.YieldFrom)
+_SEE_THE_FRAME = ("locals", "vars", "dir", "eval", "exec")
+
 
 def convert(code: CodeType, namespace: dict[str, object], with_loops: bool) -> CodeType:
     """The result has `sites.RUNTIME` among its free variables. Raises `source.NoSource`."""
@@ -39,6 +43,17 @@ def convert(code: CodeType, namespace: dict[str, object], with_loops: bool) -> C
         _convert_loops(function, code.co_filename, code.co_freevars)
         expressions.divert(function)
     calls.reach(function)
+    return source.compiled(function, class_name, code)
+
+
+def convert_calls(code: CodeType, namespace: dict[str, object]) -> CodeType | None:
+    """The same for a call that no tracer sees, where an `if` needs no help. None if more than calls must change."""
+    function, class_name = source.definition(code, namespace)
+    nodes = [node for statement in function.body for node in ast.walk(statement)]
+    if any(isinstance(node, _NOT_STRAIGHT) or getattr(node, "id", None) in _SEE_THE_FRAME for node in nodes):
+        return None
+    _mangle(function, class_name)
+    calls.reach(function, is_untraced=True)
     return source.compiled(function, class_name, code)
 
 

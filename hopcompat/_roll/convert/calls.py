@@ -15,9 +15,10 @@ def name_super(function: ast.FunctionDef, has_class: bool) -> None:
             node.args = [syntax.placed(syntax.load(name), node) for name in ("__class__", arguments[0].arg)]
 
 
-def reach(function: ast.FunctionDef) -> None:
+def reach(function: ast.FunctionDef, is_untraced: bool = False) -> None:
     nodes = [node for statement in function.body for node in ast.walk(statement)]
     dropped = {node.value for node in nodes if isinstance(node, ast.Expr)}
     for node in nodes:
         if isinstance(node, ast.Call) and not syntax.is_runtime_call(node) and not syntax.is_runtime_call(node.func):
-            node.func = syntax.placed(syntax.runtime_call("statement" if node in dropped else "reach", node.func), node)
+            name = "reach_untraced" if is_untraced else "statement" if node in dropped else "reach"
+            node.func = syntax.placed(syntax.runtime_call(name, node.func), node)

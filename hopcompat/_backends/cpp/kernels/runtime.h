@@ -50,7 +50,7 @@ static void run_share(void* argument) {
 // Calls `body(begin, end)` for parts of `[0, count)`. `shares` is how many threads the work can keep busy.
 template <class Body> INLINE void parallel(const Threads& threads, long count, long shares, const Body& body) {
     auto run = [](const void* body, long begin, long end) __attribute__((noinline)) { (*(Body*)body)(begin, end); };
-    if (threads.count < 2 || count < 2 || shares < 2) return run(&body, 0, count);
+    if (threads.count < 2 || !threads.start || count < 2 || shares < 2) return run(&body, 0, count);
     Range range{threads, count, run, &body};
     // A team of another size than torch's would make the pool end and start threads.
     threads.start(run_share, &range, threads.count, 0);
