@@ -191,7 +191,7 @@ class ConvGru(Recurrent):
 
 # name -> the model and its sizes, of which the first is the number of steps
 FIELDS: dict[str, tuple[type[Recurrent], tuple[int, ...]]] = {
-    "iir": (Iir, (4000, 2)),
+    "iir": (Iir, (16000, 2)),
     "wave": (Wave, (200, 48, 64)),
     "sinkhorn": (Sinkhorn, (50, 96, 120)),
     "crf": (Crf, (100, 16, 20)),

@@ -24,7 +24,16 @@ Edge = tuple[Node, int]  # a node, and which of its forward's results
 
 _ENGINE = "_engine_run_backward"
 
+_apply = vars(torch._C._FunctionBase)["apply"]
+_is_wrapper: Callable[[Any], bool] = torch._C._functorch.is_functorch_wrapped_tensor
 current_backward = torch._C._current_graph_task_id
+
+
+def apply(function: type[torch.autograd.Function], *arguments: object) -> tuple[Tensor, ...]:
+    """`function.apply`, without its Python, which is for `torch.func`."""
+    if torch._C._are_functorch_transforms_active() or any(map(_is_wrapper, arguments[1:])):
+        return function.apply(*arguments)
+    return _apply.__get__(None, function)(*arguments)
 
 
 def after_backward(callback: Callable[[], None]) -> None:

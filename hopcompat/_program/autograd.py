@@ -45,6 +45,10 @@ class Given(NamedTuple):
 
 
 class Runner(Protocol):
+    @property
+    def reads_memory(self) -> bool:
+        """Whether it only reads its tensors' memory, so that their autograd history makes no difference."""
+
     def forward(self, operands: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
         """The record's results, and what backward needs beside the operands."""
 
@@ -63,6 +67,7 @@ class Uncompiled:
     """Hands records to the back end that suits what surrounds the call. Backward's are made anew each time."""
 
     part: Part
+    reads_memory = False
 
     def forward(self, operands: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
         plan = self.part.plan
@@ -116,9 +121,10 @@ def run_with_gradients(
     if state and (session := current_session()) is not None:  # No mode would swap them in backward.
         state = {given: [*map(session.lift, held)] for given, held in state.items()}
     run = _Run(part, runner, length, user_line(), state)
-    results = list(Lowered.apply(run, *operands))
-    if _compat.runs_for_real():
-        observed.watch(part, results, run.line)
+    if not _compat.runs_for_real():
+        return list(Lowered.apply(run, *operands))
+    results = list(autograd.apply(Lowered, run, *operands))
+    observed.watch(part, results, run.line)
     return results
 
 
@@ -150,7 +156,7 @@ class Lowered(torch.autograd.Function):
         kept = [_snapshot(tensor, i, given[i]) if i in read else None for i, tensor in enumerate(operands)]
         # `torch.compile` moves a copy that forward does not use into backward, which is after the write.
         used = [t if k is None else k for t, k in zip(operands, kept)] if _compat.is_compiling() else operands
-        results, saved = run.runner.forward([operand.detach() for operand in used])
+        results, saved = run.runner.forward(_detached(run.runner, used))
         results = run.part.laid_out(results)
         ctx.run, ctx.count, ctx.others = run, len(operands), {}
         if transforms.has_saved_tensor_hooks():  # They decide what stays in memory, and check no versions.
@@ -192,12 +198,14 @@ def _backward(ctx: Any, cotangents: Sequence[Tensor | None]) -> Optionals:
         return absence.delivered(ctx, gradients, needed, ctx.hooks)
     assert run.part.plan is not None
     read = run.part.plan.operands_read
-    operands = [saved[i].detach() if i in read else None for i in range(ctx.count)]
-    given = [cotangent if cotangent is None else _resolved(cotangent.detach()) for cotangent in given]
+    saved = _detached(run.runner, saved)
+    operands = [saved[i] if i in read else None for i in range(ctx.count)]
+    if not run.runner.reads_memory:
+        given = [cotangent if cotangent is None else _resolved(cotangent.detach()) for cotangent in given]
     for target, state in run.state.items():
         given[run.part.outputs.index(target)] = torch.stack(state) if target.role is Role.LAYER else state[0].clone()
     checks_items = run.part.has_items and lists.has_absent_rows()
-    arguments = Given(operands, [tensor.detach() for tensor in saved[ctx.count :]], given, checks_items)
+    arguments = Given(operands, list(saved[ctx.count :]), given, checks_items)
     gradients = run.runner.backward(arguments, run.length)
     for target, state in run.state.items():
         if (new := gradients.values[ctx.count - len(run.part.inputs) + run.part.inputs.index(target)]) is not None:
@@ -207,6 +215,10 @@ def _backward(ctx: Any, cotangents: Sequence[Tensor | None]) -> Optionals:
         for gradient in [gradient for gradient in gradients.values if gradient is not None]:
             session.marks.stop(gradient)
     return absence.delivered(ctx, gradients, needed, ctx.hooks, run.part.items)
+
+
+def _detached(runner: Runner, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+    return tensors if runner.reads_memory else [tensor if tensor is None else tensor.detach() for tensor in tensors]
 
 
 def _resolved(cotangent: Tensor) -> Tensor:

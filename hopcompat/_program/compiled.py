@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 from torch.fx import Graph
 
-from hopcompat._backends.compilers import Code, Compiler, Fastest, interpreted
+from hopcompat._backends import cpp
+from hopcompat._backends.compilers import Code, Compiler, interpreted
 from hopcompat._ir.passes import select
 from hopcompat._ir.records import Branch, Count, Loop, Spec, inputs, outputs, spec
 from hopcompat._ir.sizes import Symbols, resolved_size, symbols
@@ -33,6 +34,7 @@ class _Function:
     code: Code
     positions: list[int]  # of the results that are not None
     places: dict[int, int | slice]  # of the gradients' flags, which are a backward's last result
+    is_cpp: bool
 
 
 class CompiledPart:
@@ -51,6 +53,7 @@ class CompiledPart:
         self._operations: dict[tuple[int, ...], Operation] = {}
         if not part.is_transformed:  # Otherwise only what a transform makes of it will run.
             self._forward = self._compile_forward()
+        self.is_cpp = not part.is_transformed and self._forward.is_cpp
 
     @property
     def forward_graph(self) -> Graph:
@@ -59,10 +62,6 @@ class CompiledPart:
     @property
     def forward_code(self) -> Code:
         return self._forward.code
-
-    @cached_property
-    def is_cpp(self) -> bool:
-        return isinstance(self._compiler, Fastest) and self._compiler.choice(self.forward_graph) == "C++"
 
     def forward(self, sizes: tuple[int, ...], operands: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
         results, count = self._forward.code(operands, sizes), len(self._part.outputs)
@@ -77,7 +76,10 @@ class CompiledPart:
         function = self._backward[key]
         # Compiling may have assumed more about the sizes than forward did. Later calls then get another program.
         code = function.code if self._sizes.admit(sizes) else interpreted(function.graph, self._sizes.symbols)
-        found = dict(zip(function.positions, code([a for a in arguments if a is not None], sizes)))
+        tensors = [argument for argument in arguments if argument is not None]
+        if self.is_cpp and not (function.is_cpp and code is function.code):
+            tensors = [tensor.detach() for tensor in tensors]
+        found = dict(zip(function.positions, code(tensors, sizes)))
         count = len(given.operands)
         return Gradients([found.get(position) for position in range(count)], found.get(count), function.places)
 
@@ -132,7 +134,8 @@ class CompiledPart:
     def _compile(self, graph: Graph, places: dict[int, int | slice]) -> _Function:
         if len(present := positions(outputs(graph))) < len(outputs(graph)):
             graph = select(graph, range(len(inputs(graph))), present)
-        return _Function(graph, self._compiler(graph, self._sizes.symbols), present, places)
+        code = self._compiler(graph, self._sizes.symbols)
+        return _Function(graph, code, present, places, cpp.code_of(graph) is not None)
 
 
 @dataclass
@@ -141,6 +144,10 @@ class Bound:
 
     part: CompiledPart
     sizes: tuple[int, ...]
+
+    @property
+    def reads_memory(self) -> bool:
+        return self.part.is_cpp
 
     def forward(self, operands: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
         return self.part.forward(self.sizes, operands)

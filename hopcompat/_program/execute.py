@@ -101,8 +101,8 @@ def _draws(record: Record) -> bool:
 def bind(program: Program, part: Part, tensors: list[Tensor], new: Values) -> list[Tensor]:
     """The part's operands. `new` has what earlier parts changed."""
     operands = [
-        new[given] if given in new else operand(given, tensors, used, part)
-        for given, used in zip(part.inputs, part.used)
+        new[given] if given in new else operand(given, tensors, used, part) if source is None else tensors[source]
+        for given, used, source in zip(part.inputs, part.used, part.as_given)
     ]
     if not isinstance(part.record, Branch):
         return operands

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -61,6 +62,12 @@ class Part:
     orders: tuple[Order | None, ...] = ()  # in memory, of the results that are not contiguous in Python
     padding: Padding | None = None  # if sizes vary
     items: frozenset[int] = frozenset()  # the positions of the inputs whose rows stand for the items of a list
+
+    @cached_property
+    def as_given(self) -> list[int | None]:
+        """For each input that is one of the call's tensors as it is, the position of that."""
+        roles = () if self.is_transformed else (Role.CARRY, Role.ROW, Role.CAPTURED)
+        return [i.sources[0] if i.role in roles and i.sources and not i.is_written else None for i in self.inputs]
 
     def laid_out(self, results: list[Tensor]) -> list[Tensor]:
         """The record's results, with the strides that the Python loop gives them."""

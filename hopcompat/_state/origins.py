@@ -59,6 +59,7 @@ def is_users(module: object) -> bool:
     return origin(str(module)) is Origin.USER
 
 
+@functools.lru_cache(maxsize=4096)
 def is_library(filename: str) -> bool:
     """Whether a file is torch's, hopcompat's or generated, so that no message should point at a line of it."""
     return filename.startswith((*_FOLDERS, "<eval_with_key>", "<frozen")) or filename.endswith("contextlib.py")

@@ -20,6 +20,7 @@ from hopcompat._backends.cpp.compiled import Compiled, call_names
 from hopcompat._backends.cpp.decompose import decomposed
 from hopcompat._backends.cpp.graphs import write_graph
 from hopcompat._backends.cpp.records import write_record
+from hopcompat._backends.cpp.rules.convolutions import images
 from hopcompat._backends.cpp.source import source
 from hopcompat._backends.cpp.values import View
 from hopcompat._ir.optimize import optimized
@@ -66,6 +67,7 @@ def suits(graph: Graph) -> bool:
 def _written(graph: Graph) -> tuple[Code, list[View], list[View]]:
     graph, code = optimized(decomposed(graph), batches=False), Code()
     with _compat.outer_modes_off():
+        code.images = images(all_nodes(Branch((graph,))), code.dims)
         operands = [code.new(spec(node).dtype, code.dims.shape(spec(node))) for node in inputs(graph)]
         results = [code.new(spec(node).dtype, code.dims.shape(spec(node))) for node in outputs(graph)]
         write_graph(code, graph, operands, [], results, write_record)

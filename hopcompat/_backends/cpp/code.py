@@ -19,6 +19,7 @@ RAISED = -1  # what the entry point returns when Python holds an exception
 # Work is counted in operations on elements, so that the code looks for signals about equally often at any size.
 _WORK_OF_A_STATEMENT = 16
 _SMALL_WORK = 4096  # Less than this is counted only at the end of its scope.
+LARGEST_KEPT = 2**19  # elements of a copy in another order that outlives a trip
 
 
 @dataclass
@@ -35,7 +36,8 @@ class Scope:
     items: list[Statement | Scope] = field(default_factory=list)
     settled: set[Buffer | sympy.Symbol] = field(default_factory=set)  # what was last written here
     region: Region | None = None
-    derived: dict[View, View] = field(default_factory=dict)  # copies in another layout, by their source
+    # Copies in another layout, by their source and by what tells that layout
+    derived: dict[tuple[View, object], View] = field(default_factory=dict)
 
 
 class Code:
@@ -47,10 +49,15 @@ class Code:
         # The entry point returns the position of one of these, counted from one.
         self.errors: list[tuple[type[Exception], str]] = [(MemoryError, "A compiled loop ran out of memory.")]
         self.bounds: dict[sympy.Symbol, Dim] = {}  # of the variables that sizes depend on
+        self.images: set[Shape] = set()  # the shapes, without the channels, of the tensors that keep those last
         self._numbers = itertools.count()
 
-    def new(self, dtype: torch.dtype, shape: Shape) -> View:
-        return View(Buffer(f"b{next(self._numbers)}", dtype, math.prod(shape)), dtype, shape, contiguous(shape))
+    def new(self, dtype: torch.dtype, shape: Shape, order: Sequence[int] | None = None) -> View:
+        """`order` has the dimensions from the outermost in memory."""
+        order = range(len(shape)) if order is None else order
+        steps = dict(zip(order, contiguous(tuple(shape[dim] for dim in order))))
+        buffer = Buffer(f"b{next(self._numbers)}", dtype, math.prod(shape))
+        return View(buffer, dtype, shape, tuple(steps[dim] for dim in range(len(shape))))
 
     def variable(self, hint: int = 0) -> sympy.Symbol:
         return self.dims.local(f"v{next(self._numbers)}", hint)
@@ -74,7 +81,7 @@ class Code:
     def changes(self, written: Sequence[View]) -> None:
         for buffer in {view.buffer for view in written if view.buffer is not None}:
             for scope in self.scopes:
-                scope.derived = {view: copy for view, copy in scope.derived.items() if view.buffer is not buffer}
+                scope.derived = {key: copy for key, copy in scope.derived.items() if key[0].buffer is not buffer}
             self.scopes[-1].settled.add(buffer)
 
     def fail_if(self, condition: str, error: type[Exception], message: str, reads: Sequence[View] = ()) -> None:
@@ -103,10 +110,11 @@ class Code:
         return any(scope.repeats for scope in self.scopes[self.depth_of(view) :])
 
     @contextlib.contextmanager
-    def as_early_as(self, view: View) -> Iterator[Scope]:
-        """Write before the loops in which `view` does not change."""
+    def as_early_as(self, view: View, *, if_small: bool = False) -> Iterator[Scope]:
+        """Write before the loops in which `view` does not change. With `if_small`, only if it is."""
         scopes = self.scopes
-        self.scopes = scopes[: self.depth_of(view)]
+        if not if_small or self.dims.hint(*view.shape) <= LARGEST_KEPT:
+            self.scopes = scopes[: self.depth_of(view)]
         yield self.scopes[-1]
         self.scopes = scopes
 

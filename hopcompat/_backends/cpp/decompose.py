@@ -13,6 +13,7 @@ from torch.fx.node import map_aggregate, map_arg
 
 from hopcompat import _compat
 from hopcompat._backends.cpp.rules import name_in_table
+from hopcompat._backends.cpp.rules.windows import shifts_of
 from hopcompat._backends.cpp.values import ARITHMETIC
 from hopcompat._compat.symbolic import no_new_guards
 from hopcompat._ir.editing import call, inline, results_of, with_records
@@ -44,6 +45,8 @@ def decomposed(graph: Graph) -> Graph:
     traced: dict[str, Graph | None] = {}
     for node in list(graph.nodes):
         results = results_of(node)
+        if node.target is aten.roll.default and shifts_of(node) is not None:
+            continue
         if not (_has_decomposition(node.target) or node.target in _OURS) or not results:
             continue
         if any(spec(tensor).dtype not in ARITHMETIC for tensor in (*node.all_input_nodes, *results)):
@@ -104,7 +107,7 @@ def _rewrite(graph: Graph) -> None:
 
 def _has_decomposition(target: Any) -> bool:
     namespace, name, *_ = f"{target}.".split(".")
-    is_listed = namespace == "aten" and name in DECOMPOSED and name_in_table(target) is None
+    is_listed = namespace == "aten" and name in DECOMPOSED and name_in_table(target) in (None, "roll.default")
     return is_listed and target in _compat.decomposition_table
 
 

@@ -12,6 +12,7 @@ from hopcompat import _compat
 from hopcompat._backends.cpp.code import Code
 from hopcompat._backends.cpp.dims import Shape
 from hopcompat._backends.cpp.nests import store
+from hopcompat._backends.cpp.schedule import Order, order_for
 from hopcompat._backends.cpp.values import Buffer, Value, View, disturbs, is_cheap, reads, try_reshaped
 from hopcompat._ir.records import spec
 
@@ -33,17 +34,27 @@ class Frame:
         self.live: dict[Node, Value] = {}  # what a later node reads
         self.owned: set[Buffer | None] = {view.buffer for view in owned}
         self.destinations: dict[Node, View] = {}  # where a value must end up, and nothing else is meanwhile
+        self.bordered: dict[Node, View] = {}  # copies that the rolls of a value share
 
     def shape(self, node: Node) -> Shape:
         return self.code.dims.shape(spec(node))
 
-    def new(self, dtype: torch.dtype, shape: Shape) -> View:
-        view = self.code.new(dtype, shape)
+    def new(self, dtype: torch.dtype, shape: Shape, order: Order | None = None) -> View:
+        view = self.code.new(dtype, shape, order)
         self.owned.add(view.buffer)
         return view
 
-    def room_for(self, node: Node) -> View:
-        """Contiguous memory for a node's value."""
+    def order_for(self, shape: Shape, value: Value | None = None) -> Order:
+        return order_for(self.code, shape, value)
+
+    def new_for(self, value: Value, shape: Shape | None = None) -> View:
+        """Memory in the order that suits `value`, with its shape or a padded one."""
+        return self.new(value.dtype, shape or value.shape, self.order_for(value.shape, value))
+
+    def room_for(self, node: Node, order: Order | None = None) -> View:
+        """Memory for a node's value: contiguous, or in this order."""
+        if order is not None and order != tuple(sorted(order)):
+            return self.new(spec(node).dtype, self.shape(node), order)
         destination = self.destinations.get(node)
         if destination is not None and destination.is_contiguous:
             return destination
@@ -59,7 +70,11 @@ class Frame:
 
     def cheap(self, value: Value) -> Value:
         """`value` in a form that may be read many times over."""
-        return value if is_cheap(value) else self.copy(value)
+        return value if is_cheap(value) else self.copy(value, self.new_for(value))
+
+    def cheap_view(self, value: Value) -> View:
+        """`in_memory`, in any order."""
+        return value if isinstance(value, View) and value.buffer is not None else self.copy(value, self.new_for(value))
 
     def contiguous(self, value: Value) -> View:
         return value if isinstance(value, View) and value.is_contiguous else self.copy(value)

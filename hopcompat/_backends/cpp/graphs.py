@@ -100,7 +100,7 @@ def _settle(frame: Frame, node: Node, home: View | None) -> None:
         return
     del frame.live[node]
     if node in frame.destinations or home is None or frame.is_read(home.buffer) or disturbs(home, value):
-        home = frame.room_for(node)
+        home = frame.room_for(node, frame.order_for(value.shape, value))
     frame.live[node] = frame.copy(value, home)
 
 

@@ -14,7 +14,7 @@ from hopcompat._backends.cpp.code import Code, address
 from hopcompat._backends.cpp.dims import Dim, Region, text
 from hopcompat._backends.cpp.frame import Frame
 from hopcompat._backends.cpp.graphs import write_graph
-from hopcompat._backends.cpp.values import V, Value, View, selected, sliced
+from hopcompat._backends.cpp.values import V, Value, View, is_local, selected, sliced
 from hopcompat._errors import AssumptionError
 from hopcompat._ir.batching import Batched, batched
 from hopcompat._ir.editing import results_of
@@ -34,9 +34,12 @@ def write_record(frame: Frame, node: Node, operands: list[Value]) -> Sequence[Va
         return _branch(frame, record, operands, destinations)
     results, homes = outputs(record.step), []
     for i in range(record.carries):
-        homes.append(
-            _taken(frame, operands, i) or frame.copy(operands[i], _room(frame, destinations.get(i), results[i]))
-        )
+        like = operands[i]
+        order = frame.order_for(like.shape)
+        if order != tuple(sorted(order)) or is_local(math.prod(like.shape), like.dtype):
+            homes.append(frame.copy(like, frame.new(like.dtype, like.shape, order)))
+        else:
+            homes.append(_taken(frame, operands, i) or frame.copy(like, _room(frame, destinations.get(i), results[i])))
     xs, constants = operands[record.carries :][: record.xs], operands[record.carries + record.xs :]
     if not xs:
         test, left = f"*({address(homes[0])})", code.variable()

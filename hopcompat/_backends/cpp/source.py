@@ -12,7 +12,7 @@ import sympy
 
 from hopcompat._backends.cpp.code import Code, Scope, Statement
 from hopcompat._backends.cpp.dims import Dim, Region, text, variables
-from hopcompat._backends.cpp.values import Buffer, memory_type
+from hopcompat._backends.cpp.values import Buffer, is_local, memory_type
 
 
 def source(code: Code, tensors: Sequence[Buffer]) -> str:
@@ -22,6 +22,9 @@ def source(code: Code, tensors: Sequence[Buffer]) -> str:
     lines += [f"const long {symbol} = {next(words)};" for symbol in code.dims.given.values()]
     lines += [_pointer(buffer, next(words)) for buffer in tensors]
     lifetimes = {buffer: span for buffer, span in _lifetimes(code.scopes[0]).items() if buffer not in tensors}
+    for buffer in [buffer for buffer in lifetimes if is_local(buffer.count, buffer.dtype)]:
+        lines.append(f"{memory_type(buffer.dtype)} {buffer.name}[{buffer.count}];")
+        del lifetimes[buffer]
     by_region: dict[Region | None, dict[Buffer, tuple[int, int]]] = collections.defaultdict(dict)
     for buffer, span in lifetimes.items():
         used = variables([sympy.sympify(buffer.count).xreplace(code.bounds)])
@@ -48,7 +51,7 @@ def source(code: Code, tensors: Sequence[Buffer]) -> str:
 def _kernels() -> str:
     folder = Path(__file__).parent / "kernels"
     return "\n".join(
-        (folder / f"{name}.h").read_text() for name in ("runtime", "scalars", "products", "rows", "solvers")
+        (folder / f"{name}.h").read_text() for name in ("runtime", "scalars", "layouts", "products", "rows", "solvers")
     )
 
 

@@ -68,7 +68,8 @@ def _options(is_clang: bool) -> tuple[list[str], list[str]]:
     if is_clang:
         flags += ["-fveclib=libmvec"] if in_vectors else []
     else:
-        flags.append("-fno-builtin")  # gcc would join a sine and a cosine into a call that it cannot vectorize.
+        # Otherwise gcc joins a sine and a cosine, and moves a call into the side of a `where`. Neither vectorizes.
+        flags += ["-fno-builtin", "-fno-tree-sink", "-fno-thread-jumps"]
     if sys.platform == "darwin":
         return flags, ["-undefined", "dynamic_lookup"]
     return flags, ["-nodefaultlibs", *(["-l:libmvec.so.1"] if in_vectors else []), "-lm", "-lc", "-lgcc"]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeVar, cast
 
@@ -32,6 +32,11 @@ def memory_type(dtype: torch.dtype) -> str:
     return ARITHMETIC[dtype] if is_plain else _BY_SIZE[dtype.itemsize]
 
 
+def is_local(count: Dim, dtype: torch.dtype) -> bool:
+    """Whether a buffer is a local array, which the compiler can keep in registers."""
+    return isinstance(count, int) and 0 < count * dtype.itemsize <= 64
+
+
 @dataclass(eq=False)
 class Buffer:
     name: str
@@ -56,6 +61,16 @@ class View:
     @property
     def is_contiguous(self) -> bool:
         return self.buffer is not None and self.strides == contiguous(self.shape)
+
+    @property
+    def is_dense(self) -> bool:
+        """Whether it fills a stretch of memory, in any order."""
+        left = [pair for pair in zip(self.strides, self.shape) if pair[1] != 1]
+        step: Dim = 1
+        while pair := next((pair for pair in left if pair[0] == step), None):
+            left.remove(pair)
+            step *= pair[1]
+        return self.buffer is not None and not left
 
     @property
     def repeats_elements(self) -> bool:
@@ -103,6 +118,18 @@ def views(value: Value) -> list[View]:
 def is_cheap(value: Value) -> bool:
     """Whether it is a view or a constant."""
     return isinstance(value, View) or (not views(value) and len(list(parts(value))) <= 2)
+
+
+def substituted(value: Value, others: Mapping[View, View]) -> Value:
+    """`value`, with `others` in the places of some of its views. What it computes once, it still does."""
+    made: dict[Value, Value] = dict(others.items())
+
+    def visit(part: Value) -> Value:
+        if part not in made and isinstance(part, Formula):
+            made[part] = dataclasses.replace(part, operands=tuple(map(visit, part.operands)))
+        return made.get(part, part)
+
+    return visit(value)
 
 
 def reads(value: Value, buffer: Buffer | None) -> bool:

@@ -107,7 +107,7 @@ class Call {
     void *callback, *thread;
     long work_left = WORK_BETWEEN_LOOKS, polled = 0;
 
-    __attribute__((noinline)) bool poll() {
+    __attribute__((noinline, cold)) bool poll() {
         work_left = WORK_BETWEEN_LOOKS;
         long now = clock();
         if (!polled) polled = now;
@@ -125,7 +125,9 @@ public:
     ~Call() { PyEval_RestoreThread(thread); }
 
     // Whether a signal's handler has raised, after `work` more operations.
-    __attribute__((always_inline)) bool interrupted(long work) { return (work_left -= work) < 0 && poll(); }
+    __attribute__((always_inline)) bool interrupted(long work) {
+        return __builtin_expect((work_left -= work) < 0, false) && poll();
+    }
 
     // Whether the call into torch has raised.
     __attribute__((noinline)) bool torch_raises(long number, const void* const* addresses) {

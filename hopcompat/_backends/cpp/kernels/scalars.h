@@ -72,13 +72,13 @@ INLINE float power_of_two(int power) { return bits<float>((unsigned)(power + 127
 
 // Outside their range these compute nonsense, and drop it. NaN fails each comparison, and so passes through.
 INLINE float exp(float x) {
-    auto [power, r] = reduced(x);
+    auto [power, r] = reduced(x < -104.f ? 0.f : 89.f < x ? 89.f : x);  // A product that underflows would be slow.
     // (exp(r) - 1 - r) / r^2, interpolated at Chebyshev nodes
     float series = horner(r, 0.5f, 0.166665767f, 0.0416665512f, 0.00836323288f, 0.00139264496f);
-    // In two factors, for each must be a normal number. One that underflows is slow, as masked scores all would be.
-    float first = x < -104.f ? 0.f : power_of_two(power >> 1), second = power_of_two(power - (power >> 1));
-    float result = (1.f + fused(series, r * r, r)) * first * second;
-    return x < -104.f ? 0.f : x > 89.f ? __builtin_inff() : result;
+    // The power in two factors, for each must be a normal number.
+    unsigned half = (unsigned)(power + 254) << 22, first = half & 0x7F800000;
+    float result = fused(fused(series, r, 1.f), r, 1.f) * bits<float>(first) * bits<float>(2 * half - first);
+    return x < -104.f ? 0.f : result;
 }
 
 // A rational function, fitted for the least relative error up to 9, from where on tanh rounds to 1.
@@ -100,11 +100,18 @@ INLINE float sigmoid(float x) {
     return x > 30.f ? 1.f : x < -88.f ? 0.f : result;
 }
 
+// Integers in the order of the floats. A NaN is the greatest of all, or else the least.
+template <class T> INLINE T turned(T word) { return word < 0 ? word ^ ~(T(1) << (8 * sizeof(T) - 1)) : word; }
+template <bool UP> INLINE int as_key(float x) { return x != x ? (UP ? __INT_MAX__ : ~__INT_MAX__) : turned(bits<int>(x)); }
+template <bool UP> INLINE long as_key(double x) { return x != x ? (UP ? __LONG_MAX__ : ~__LONG_MAX__) : turned(bits<long>(x)); }
+INLINE float from_key(int key) { return bits<float>(turned(key)); }
+INLINE double from_key(long key) { return bits<double>(turned(key)); }
+
 // These take vectors too.
 template <class T> INLINE T sum(T a, T b) { return a + b; }
 template <class T> INLINE T product(T a, T b) { return a * b; }
-template <class T> INLINE T maximum(T a, T b) { return (a > b) | (a != a) ? a : b; }
-template <class T> INLINE T minimum(T a, T b) { return (a < b) | (a != a) ? a : b; }
+template <class T> INLINE T maximum(T a, T b) { return a != a ? a : a > b ? a : b; }
+template <class T> INLINE T minimum(T a, T b) { return a != a ? a : a < b ? a : b; }
 
 template <class T, class Vector, class Fold> INLINE T across_lanes(Vector lanes, Fold fold) {
     if constexpr (sizeof lanes == 2 * sizeof(T)) {
@@ -116,6 +123,27 @@ template <class T, class Vector, class Fold> INLINE T across_lanes(Vector lanes,
         return across_lanes<T>(fold(halves[0], halves[1]), fold);
     }
 }
+
+// How many of `most` lanes a block has. More than one vector would not stay in registers.
+constexpr int block_width(int most) { return most < VECTOR_BYTES / 4 ? most : VECTOR_BYTES / 4; }
+
+// One for each lane of a block
+template <class T, int LANES> struct Totals {
+    T of[LANES];
+
+    __attribute__((always_inline)) explicit Totals(T start) {
+#pragma omp simd
+        for (int lane = 0; lane < LANES; ++lane) of[lane] = start;
+    }
+
+    template <class Fold> __attribute__((always_inline)) T folded(Fold fold) const {
+        constexpr int PARTS = sizeof of > VECTOR_BYTES ? sizeof of / VECTOR_BYTES : 1;
+        typedef T Vector __attribute__((vector_size(sizeof of / PARTS), aligned(sizeof(T))));
+        const Vector* parts = (const Vector*)of;
+        if constexpr (PARTS == 1) return across_lanes<T>(parts[0], fold);
+        else return across_lanes<T>(fold(parts[0], parts[1]), fold);
+    }
+};
 
 // Folds one term or more. The compiler's own reductions keep their totals in memory, and take three times as long.
 template <class T, class Fold> INLINE T folded(const T* terms, long count, Fold fold) {

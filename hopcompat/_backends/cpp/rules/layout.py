@@ -102,7 +102,7 @@ def _unbind(frame: Frame, node: Node, x: Value, dim: int) -> Sequence[Value]:
 
 @rule("cat.default")
 def _cat(frame: Frame, node: Node, tensors: list[Value], dim: int) -> Value:
-    result = frame.room_for(node)
+    result = frame.room_for(node, frame.order_for(frame.shape(node)))
     tensors = [x for x in tensors if 0 not in x.shape]
     dim %= len(result.shape)
     for x, start in zip(tensors, itertools.accumulate((x.shape[dim] for x in tensors), initial=0)):
@@ -122,7 +122,9 @@ def _stack(frame: Frame, node: Node, tensors: list[Value], dim: int) -> Value:
 def _pad(frame: Frame, node: Node, x: Value, widths: list[Dim], fill: float) -> Value | None:
     if not all(isinstance(number, (int, float)) for number in (*widths, fill)):
         return None
-    result = inner = frame.copy(constant(fill, x.dtype, frame.shape(node)), frame.room_for(node))
+    result = inner = frame.copy(
+        constant(fill, x.dtype, frame.shape(node)), frame.room_for(node, frame.order_for(x.shape))
+    )
     for dim, before, after in zip(reversed(range(len(x.shape))), widths[::2], widths[1::2]):
         size = frame.code.dims.computed(x.shape[dim] + min(before, 0) + min(after, 0))
         x, inner = sliced(x, dim, max(-before, 0), size), sliced(inner, dim, max(before, 0), size)

@@ -13,6 +13,7 @@ from hopcompat._backends.cpp.code import address
 from hopcompat._backends.cpp.frame import Frame
 from hopcompat._backends.cpp.nests import MAXIMUM, MINIMUM, PRODUCT, SUM, Fold, accumulate, fold
 from hopcompat._backends.cpp.rules.table import rule, working_dtype
+from hopcompat._backends.cpp.schedule import order_for
 from hopcompat._backends.cpp.values import Value, View, converted, formula, permuted, position
 from hopcompat._ir.records import spec
 
@@ -20,18 +21,25 @@ Which = Sequence[int] | int | None
 
 # Longer sums of floats are taken in double precision.
 _LONGEST_IN_FLOAT = 1024
+_KEYS = {torch.float32: torch.int32, torch.float64: torch.int64}
 
 
 def folded(frame: Frame, x: Value, which: Which, how: Fold) -> Value:
     """The dimensions stay, with one element each."""
     dims = _dims(x, which)
+    if how in (MAXIMUM, MINIMUM) and x.dtype.is_floating_point:
+        # As integers that are in the same order. Each comparison of floats would wait long for the one before.
+        wide = converted(x, working_dtype(x.dtype))
+        keys = formula(f"as_key<{int(how is MAXIMUM)}>({{0}})", _KEYS[wide.dtype], wide)
+        return converted(formula("from_key({0})", wide.dtype, folded(frame, keys, dims, how)), x.dtype)
     count = math.prod(x.shape[dim] for dim in dims)
     terms = dtype = torch.uint8 if x.dtype == torch.bool else working_dtype(x.dtype)
     if dtype == torch.float32 and how is SUM and not (isinstance(count, int) and count <= _LONGEST_IN_FLOAT):
         dtype = torch.float64
     if x.dtype == torch.bool:
         how = {SUM: MAXIMUM, PRODUCT: MINIMUM}.get(how, how)
-    total = frame.new(dtype, tuple(1 if dim in dims else size for dim, size in enumerate(x.shape)))
+    shape = tuple(1 if dim in dims else size for dim, size in enumerate(x.shape))
+    total = frame.new(dtype, shape, order_for(frame.code, shape, x, dims))
     fold(frame.code, total, converted(x, terms), how)
     return converted(total, x.dtype)
 
@@ -115,7 +123,7 @@ def _where_extreme(frame: Frame, node: Node, x: Value, dim: int | None, keep: bo
     if dim is None or not x.shape:
         x, dim = frame.reshaped(x, (math.prod(x.shape),)), 0
     x = frame.cheap(x)
-    best = folded(frame, x, dim, MAXIMUM if "max" in _name(node) else MINIMUM)
+    best = frame.cheap(folded(frame, x, dim, MAXIMUM if "max" in _name(node) else MINIMUM))
     positions = position(0, x.shape, tuple(int(other == dim % len(x.shape)) for other in range(len(x.shape))))
     candidates = formula("({0} == {1}) | ({0} != {0}) ? {2} : __LONG_MAX__", torch.int64, x, best, positions)
     results = _results(frame, node, best, folded(frame, candidates, dim, MINIMUM))
