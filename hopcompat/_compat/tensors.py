@@ -90,6 +90,12 @@ def bound_arguments(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
     return {a.name: args[i] if i < len(args) else kwargs.get(a.name, a.default_value) for i, a in enumerate(arguments)}
 
 
+def signature_of(operator: Any) -> tuple[str, str, list[Any], list[Any]]:
+    """Its name and overload, and the types of its arguments and of its results."""
+    schema = operator._schema
+    return schema.name, schema.overload_name, [a.real_type for a in schema.arguments], [r.type for r in schema.returns]
+
+
 def is_mutable(operator: Any) -> bool:
     return bool(operator._schema.is_mutable)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,22 +15,36 @@ from torch import Tensor
 from torch.fx import Node
 from torch.fx.node import map_aggregate
 
+from hopcompat._backends.cpp.dispatcher import Memory, description
 from hopcompat._compat import distributed
 from hopcompat._ir import host_calls
 from hopcompat._ir.collectives import is_collective
 from hopcompat._ir.evaluate import conformed
+from hopcompat._ir.layouts import Order, dense_strides
 from hopcompat._ir.records import Size, Spec
 from hopcompat._ir.sizes import Symbols, resolve, resolved
 
 
 @dataclass(frozen=True, eq=False)
 class TorchCall:
-    """C++ passes the address of contiguous memory for each of `node.all_input_nodes`, and then for each result."""
+    """C++ passes an address for each of `node.all_input_nodes`, laid out by `orders_of`, and then for each result."""
 
     node: Node
     specs: list[Spec]
     results: list[int | None]  # their positions in what the operator returns, or None for all of it
     sizes: list[sympy.Symbol]  # the local ones that it needs, whose values follow the addresses
+
+
+def orders_of(node: Node) -> dict[Node, Order]:
+    """How its kernel expects its tensors to lie in memory."""
+    return dict(_expected(node))
+
+
+def _expected(node: Any) -> Iterator[tuple[Node, Order]]:
+    for key, noted in node.meta.get("orders", {}).items():
+        value = node.args[key] if isinstance(key, int) else node.kwargs[key]
+        pairs = zip(value, noted) if isinstance(noted, list) else [(value, noted)]
+        yield from ((source, order) for source, order in pairs if order and isinstance(source, Node))
 
 
 def bound(call: TorchCall, sizes: Symbols) -> Callable[[int, dict[BoundCall, Any]], None]:
@@ -50,7 +64,12 @@ class BoundCall:
 
     def __init__(self, call: TorchCall, sizes: Symbols) -> None:
         self._call, self._inputs = call, call.node.all_input_nodes
-        self._specs = [resolved(sizes, like) for like in call.specs]
+        orders, specs = orders_of(call.node), [resolved(sizes, like) for like in call.specs]
+        noted = [*map(orders.get, self._inputs), *[None] * len(call.results)]
+        self._memory = [
+            Memory(position, like.dtype, like.shape, dense_strides(like.shape, order or tuple(range(len(like.shape)))))
+            for position, (like, order) in enumerate(zip(specs, noted))
+        ]
         self._arguments: Any = map_aggregate(
             (call.node.args, call.node.kwargs),
             lambda value: resolve(sizes, value) if isinstance(value, Size) else value,
@@ -59,6 +78,11 @@ class BoundCall:
         # The memory lasts only for this call, and an operator of the user's may keep what it is given.
         self._copies = not str(call.node.target).startswith(("aten.", "prims."))
         self._is_host_call = host_calls.is_host_call(call.node.target)
+        # A tensor that it is given twice may be expected in two orders.
+        is_laid_out = len(set(_expected(call.node))) == len(orders)
+        results = {at or 0: memory for at, memory in zip(call.results, self._memory[len(self._inputs) :])}
+        given = dict(zip(self._inputs, self._memory))
+        self.description = description(call.node.target, *self._arguments, given, results) if is_laid_out else None
 
     def __call__(self, addresses: int, kept: dict[BoundCall, Any]) -> None:
         """`kept` lasts for one run of the compiled code, in which most calls get the same memory each time."""
@@ -86,13 +110,14 @@ class BoundCall:
         ctypes.c_int64.from_address(where[-1]).value = count + 1
 
     def _bind(self, where: Sequence[int]) -> tuple[Any, Any, list[Tensor]]:
-        tensors = [_tensor_at(address, like) for address, like in zip(where, self._specs)]
+        tensors = [_tensor_at(address, like) for address, like in zip(where, self._memory)]
         given = {node: tensor.clone() if self._copies else tensor for node, tensor in zip(self._inputs, tensors)}
         loaded: Any = map_aggregate(self._arguments, lambda value: given[value] if isinstance(value, Node) else value)
         return loaded[0], loaded[1], tensors[len(given) :]
 
 
-def _tensor_at(address: int, like: Spec) -> Tensor:
-    if not math.prod(like.shape):
-        return like.empty()
-    return torch.frombuffer((ctypes.c_char * like.nbytes).from_address(address), dtype=like.dtype).view(like.shape)
+def _tensor_at(address: int, like: Memory) -> Tensor:
+    if not (count := math.prod(like.shape)):
+        return torch.empty(like.shape, dtype=like.dtype, device="cpu")
+    memory = (ctypes.c_char * (count * like.dtype.itemsize)).from_address(address)
+    return torch.frombuffer(memory, dtype=like.dtype).as_strided(like.shape, like.strides)

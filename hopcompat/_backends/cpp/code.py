@@ -13,7 +13,7 @@ import torch
 
 from hopcompat._backends.cpp.calls import TorchCall
 from hopcompat._backends.cpp.dims import Dim, Dims, Region, Shape, text, variables
-from hopcompat._backends.cpp.values import Buffer, View, contiguous
+from hopcompat._backends.cpp.values import Buffer, View, contiguous, memory_type
 
 RAISED = -1  # what the entry point returns when Python holds an exception
 # Work is counted in operations on elements, so that the code looks for signals about equally often at any size.
@@ -121,4 +121,5 @@ class Code:
 
 def address(view: View) -> str:
     assert view.buffer is not None
-    return view.buffer.name if view.offset == 0 else f"{view.buffer.name} + {text(view.offset)}"
+    start = view.buffer.name if view.dtype == view.buffer.dtype else f"({memory_type(view.dtype)}*){view.buffer.name}"
+    return start if view.offset == 0 else f"{start} + {text(view.offset)}"

@@ -12,7 +12,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache, lru_cache
 from itertools import starmap
-from pathlib import Path
 
 import sympy
 import torch
@@ -21,6 +20,7 @@ from torch import Tensor
 from hopcompat import _compat
 from hopcompat._backends.cpp.calls import BoundCall, bound
 from hopcompat._backends.cpp.code import Code
+from hopcompat._backends.cpp.dispatcher import torch_library
 from hopcompat._backends.cpp.values import View
 from hopcompat._ir.layouts import dense_strides
 
@@ -43,6 +43,7 @@ class _Sized:
     operands: list[_Type]
     results: list[_Type]
     calls: list[Callable[[int, dict[BoundCall, object]], None]]
+    descriptions: ctypes.Array[ctypes.c_size_t]  # of the calls that need no Python
     empty: Callable[..., Tensor]
     are_plain: Callable[..., bool] | None = None  # whether operands are like the latest that needed no copy
 
@@ -59,7 +60,7 @@ class Compiled:
         results: list[View],
     ) -> None:
         self._entry, self._errors = _ENTRY(("run", library)), code.errors
-        self._pack = struct.Struct(f"{5 + len(code.dims.given) + len(operands) + len(results)}q").pack
+        self._pack = struct.Struct(f"{6 + len(code.dims.given) + len(operands) + len(results)}q").pack
         self.torch_calls = call_names(code)
         dims, calls = code.dims, code.calls
 
@@ -71,11 +72,14 @@ class Compiled:
                 shape = tuple(n if isinstance(n, int) else int(n.xreplace(known)) for n in view.shape)
                 return shape, dense_strides(shape, tuple(range(len(shape)))), view.dtype
 
-            words = [*_openmp(), *(int(known[symbol]) for symbol in dims.given.values())]
             given, types = dict(zip(symbols, sizes)), [*map(type_of, results)]
+            bound_calls = [bound(call, given) for call in calls]
+            described = [getattr(call, "description", None) for call in bound_calls]
+            table = (ctypes.c_size_t * len(calls))(*(ctypes.addressof(words) if words else 0 for words in described))
+            words = [*_openmp(), ctypes.addressof(table), *(int(known[symbol]) for symbol in dims.given.values())]
             is_huge = any(math.prod(shape) * dtype.itemsize >= _HUGE for shape, _, dtype in types)
             empty = _on_huge_pages if is_huge and sys.platform == "linux" else _compat.empty_on_cpu
-            return _Sized(words, [*map(type_of, operands)], types, [bound(call, given) for call in calls], empty)
+            return _Sized(words, [*map(type_of, operands)], types, bound_calls, table, empty)
 
         self._sized = sized
 
@@ -139,9 +143,5 @@ def _madvise() -> Callable[[int, int, int], int]:
 @cache
 def _openmp() -> list[int]:
     """The functions of `Threads`, from the runtime that torch is linked with. Zeros if it has none."""
-    try:
-        library = ctypes.CDLL(str(next(Path(torch.__file__).parent.glob("lib/libtorch_cpu.*"))))
-        functions = [library[name] for name in ("GOMP_parallel", "omp_get_thread_num", "omp_get_num_threads")]
-    except (OSError, AttributeError, StopIteration):
-        return [0, 0, 0]
-    return [ctypes.cast(function, ctypes.c_void_p).value or 0 for function in functions]
+    names = "GOMP_parallel", "omp_get_thread_num", "omp_get_num_threads"
+    return [ctypes.cast(getattr(torch_library(), name, None), ctypes.c_void_p).value or 0 for name in names]

@@ -36,7 +36,7 @@ _NAMES = """
     native_layer_norm_backward repeat roll silu_backward softplus softplus_backward std threshold trace tril triu
 """
 DECOMPOSED = frozenset(_NAMES.split())
-_FEW_QUERIES = 4
+_FEW_QUERIES = _FEW_STEPS = 4
 
 
 def decomposed(graph: Graph) -> Graph:
@@ -150,7 +150,24 @@ def _attention(
     return mixed.view(batch, heads, length, value.shape[3]) / total, (peak + total.log()).squeeze(-1)
 
 
-_OURS: dict[object, Callable[..., object]] = {aten._scaled_dot_product_flash_attention_for_cpu.default: _attention}
+def _lstm(xs: Tensor, from_x: Tensor, from_h: Tensor, *rest: Any) -> tuple[Tensor, Tensor, Tensor]:
+    """For `nn.LSTM` on a step or two. oneDNN would lay out its weights on each call."""
+    first_bias, second_bias, h, c, is_reversed, packed, _, _, _, has_biases, *_ = rest
+    if not isinstance(xs.shape[0], int) or xs.shape[0] > _FEW_STEPS or packed or h.dim() != 2:
+        raise _Unsuitable
+    ys = []
+    for x in xs.unbind()[:: -1 if is_reversed else 1]:
+        gates = x @ from_x.t() + h @ from_h.t()
+        i, f, g, o = (gates + (first_bias + second_bias) if has_biases else gates).chunk(4, 1)
+        c = f.sigmoid() * c + i.sigmoid() * g.tanh()
+        ys.append(h := o.sigmoid() * c.tanh())
+    return torch.stack(ys[:: -1 if is_reversed else 1]), h, c
+
+
+_OURS: dict[object, Callable[..., object]] = {
+    aten._scaled_dot_product_flash_attention_for_cpu.default: _attention,
+    aten.mkldnn_rnn_layer.default: _lstm,
+}
 
 
 def _traced(node: Node) -> Graph | None:
@@ -166,6 +183,8 @@ def _traced(node: Node) -> Graph | None:
         made: Any = (_OURS.get(node.target) or _compat.decomposition_table[node.target])(*loaded[0], **loaded[1])
         targets = [other.target for other in cast(Tracer, current()).recorder.graph.nodes]
         if any(isinstance(target, _compat.OpOverload) and _compat.is_mutable(target) for target in targets):
+            raise _Unsuitable
+        if not isinstance(made, Tensor) and max(filter(None, results.values()), default=0) >= len(made):
             raise _Unsuitable
         return [made if position is None else made[position] for position in results.values()]
 

@@ -13,7 +13,7 @@ from hopcompat._backends.cpp.code import Code
 from hopcompat._backends.cpp.dims import Shape
 from hopcompat._backends.cpp.nests import store
 from hopcompat._backends.cpp.schedule import Order, order_for
-from hopcompat._backends.cpp.values import Buffer, Value, View, disturbs, is_cheap, reads, try_reshaped
+from hopcompat._backends.cpp.values import Buffer, Value, View, disturbs, is_cheap, permuted, reads, try_reshaped
 from hopcompat._ir.records import spec
 
 aten = torch.ops.aten
@@ -78,6 +78,13 @@ class Frame:
 
     def contiguous(self, value: Value) -> View:
         return value if isinstance(value, View) and value.is_contiguous else self.copy(value)
+
+    def in_order(self, value: Value, order: Order | None) -> View:
+        """`value` in memory that it fills, in this order or else contiguous."""
+        if order is None:
+            return self.contiguous(value)
+        is_so = isinstance(value, View) and permuted(value, order).is_contiguous
+        return self.in_memory(value) if is_so else self.copy(value, self.new(value.dtype, value.shape, order))
 
     def reshaped(self, value: Value, shape: Shape) -> Value:
         result = try_reshaped(value, shape) or try_reshaped(self.copy(value), shape)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -12,11 +13,10 @@ from torch.fx.node import map_aggregate
 
 from hopcompat import _compat
 from hopcompat._backends.cpp import rules
-from hopcompat._backends.cpp.calls import TorchCall
+from hopcompat._backends.cpp.calls import TorchCall, orders_of
 from hopcompat._backends.cpp.code import RAISED, Code, address
 from hopcompat._backends.cpp.frame import Frame
 from hopcompat._backends.cpp.values import (
-    ARITHMETIC,
     Formula,
     Value,
     View,
@@ -35,6 +35,7 @@ from hopcompat._ir.simplify import UPDATES
 aten = torch.ops.aten
 
 # A larger formula is computed into memory. Registers would run out, and views copy the whole of it.
+_WORK_OF_A_CALL = 2**12
 _LARGEST_FORMULA = 48
 
 WriteRecord = Callable[[Frame, Node, list[Value]], Sequence[Value]]
@@ -112,23 +113,24 @@ def _by_rule(frame: Frame, node: Node, given: dict[Node, Value]) -> Value | Sequ
             return Formula("bits<double>({0})", torch.float64, (), (position(size),)) if is_float else size
         return given[argument] if isinstance(argument, Node) else argument
 
-    name = rules.name_in_table(node.target)
-    if name is None or not (
-        name in rules.MOVES or all(spec(n).dtype in ARITHMETIC for n in (*given, *results_of(node)))
-    ):
+    if (rule := rules.rule_for(node.target, {spec(n).dtype for n in (*given, *results_of(node))})) is None:
         return None
     loaded: Any = map_aggregate((node.args, node.kwargs), load)
-    return rules.RULES[name](frame, node, *_compat.bound_arguments(node.target, *loaded).values())
+    return rule(frame, node, *_compat.bound_arguments(node.target, *loaded).values())
 
 
 def _by_torch(frame: Frame, node: Node, given: dict[Node, Value]) -> Any:
     code, results = frame.code, results_of(node)
-    arguments, targets = [*map(frame.contiguous, given.values())], [*map(frame.room_for, results)]
+    orders = orders_of(node)
+    arguments = [frame.in_order(value, orders.get(source)) for source, value in given.items()]
+    targets = [*map(frame.room_for, results)]
     local = {symbol: variable for region in code.dims.regions for symbol, variable in region.variables.items()}
     sizes = sorted(set().union(*map(used_by, (node, *given, *results))), key=str)
     words = [*map(address, arguments + targets), *(f"(void*){local[symbol]}" for symbol in sizes), "nullptr"]
     addresses = f"const void* at[] = {{{', '.join(words)}}};"
-    code.add(f"{{ {addresses} if (call.torch_raises({len(code.calls)}, at)) return {RAISED}; }}", arguments, targets)
+    call = f"torch_raises(call, descriptions, {len(code.calls)}, at)"
+    work = sum(math.prod(view.shape) for view in arguments + targets) + _WORK_OF_A_CALL
+    code.add(f"{{ {addresses} if ({call}) return {RAISED}; }}", arguments, targets, work)
     code.calls.append(TorchCall(node, [*map(spec, [*given, *results])], list(results.values()), sizes))
     made = dict(zip(results.values(), targets))
     return made.get(None, made)

@@ -16,9 +16,11 @@ from hopcompat._backends.cpp.values import Buffer, is_local, memory_type
 
 
 def source(code: Code, tensors: Sequence[Buffer]) -> str:
-    """The entry point takes words: the trip limit, four for `Threads`, the given variables and the addresses."""
-    words = (f"words[{number}]" for number in itertools.count(5))
-    lines = ["const long trip_limit = words[0];"]
+    """The entry point takes words: the trip limit, four for `Threads`, the descriptions of calls, the given
+    variables and the addresses.
+    """
+    words = (f"words[{number}]" for number in itertools.count(6))
+    lines = ["const long trip_limit = words[0];", "const auto descriptions = (const long* const*)words[5];"]
     lines += [f"const long {symbol} = {next(words)};" for symbol in code.dims.given.values()]
     lines += [_pointer(buffer, next(words)) for buffer in tensors]
     lifetimes = {buffer: span for buffer, span in _lifetimes(code.scopes[0]).items() if buffer not in tensors}
@@ -51,7 +53,8 @@ def source(code: Code, tensors: Sequence[Buffer]) -> str:
 def _kernels() -> str:
     folder = Path(__file__).parent / "kernels"
     return "\n".join(
-        (folder / f"{name}.h").read_text() for name in ("runtime", "scalars", "layouts", "products", "rows", "solvers")
+        (folder / f"{name}.h").read_text()
+        for name in ("runtime", "dispatcher", "scalars", "layouts", "products", "rows", "solvers")
     )
 
 

@@ -63,16 +63,6 @@ class View:
         return self.buffer is not None and self.strides == contiguous(self.shape)
 
     @property
-    def is_dense(self) -> bool:
-        """Whether it fills a stretch of memory, in any order."""
-        left = [pair for pair in zip(self.strides, self.shape) if pair[1] != 1]
-        step: Dim = 1
-        while pair := next((pair for pair in left if pair[0] == step), None):
-            left.remove(pair)
-            step *= pair[1]
-        return self.buffer is not None and not left
-
-    @property
     def repeats_elements(self) -> bool:
         return any(stride == 0 and size != 1 for size, stride in zip(self.shape, self.strides))
 

@@ -129,8 +129,8 @@ public:
         return __builtin_expect((work_left -= work) < 0, false) && poll();
     }
 
-    // Whether the call into torch has raised.
-    __attribute__((noinline)) bool torch_raises(long number, const void* const* addresses) {
+    // Whether the callback has raised.
+    __attribute__((noinline)) bool python_raises(long number, const void* const* addresses) {
         PyEval_RestoreThread(thread);
         void* result = PyObject_CallFunction(callback, "ll", number, (long)addresses);
         if (result) Py_DecRef(result);

@@ -28,6 +28,7 @@ from hopcompat._backends.cpp.values import (
     sliced,
 )
 from hopcompat._ir.editing import results_of
+from hopcompat._ir.records import spec
 
 
 @rule("alias clone detach lift_fresh_copy", moves=True)
@@ -100,22 +101,31 @@ def _unbind(frame: Frame, node: Node, x: Value, dim: int) -> Sequence[Value]:
     return [selected(x, dim % len(x.shape), i) for i in range(frame.code.dims.hint(x.shape[dim]))]
 
 
-@rule("cat.default")
-def _cat(frame: Frame, node: Node, tensors: list[Value], dim: int) -> Value:
-    result = frame.room_for(node, frame.order_for(frame.shape(node)))
+@rule("cat.default", moves=True)
+def _cat(frame: Frame, node: Node, tensors: list[Value], dim: int) -> Value | None:
     tensors = [x for x in tensors if 0 not in x.shape]
+    if not _can_convert(node, tensors):
+        return None
+    result = frame.room_for(node, frame.order_for(frame.shape(node)))
     dim %= len(result.shape)
     for x, start in zip(tensors, itertools.accumulate((x.shape[dim] for x in tensors), initial=0)):
         store(frame.code, sliced(result, dim, start, x.shape[dim]), converted(x, result.dtype))
     return result
 
 
-@rule("stack.default")
-def _stack(frame: Frame, node: Node, tensors: list[Value], dim: int) -> Value:
+@rule("stack.default", moves=True)
+def _stack(frame: Frame, node: Node, tensors: list[Value], dim: int) -> Value | None:
+    if not _can_convert(node, tensors):
+        return None
     result = frame.room_for(node)
     for i, x in enumerate(tensors):
         store(frame.code, selected(result, dim % len(result.shape), i), converted(x, result.dtype))
     return result
+
+
+def _can_convert(node: Node, tensors: Sequence[Value]) -> bool:
+    dtypes = {spec(node).dtype, *(x.dtype for x in tensors)}
+    return len(dtypes) == 1 or dtypes <= ARITHMETIC.keys()
 
 
 @rule("constant_pad_nd")

@@ -15,10 +15,26 @@ Rule = Callable[..., Value | Sequence[Value] | None]
 R = TypeVar("R", bound=Rule)
 
 RULES: dict[str, Rule] = {}
+# By the full name, those for calls with complex tensors
+COMPLEX_RULES: dict[str, Rule] = {}
 # The operators whose rules compute nothing, and so take any dtype.
 MOVES: set[str] = set()
 # Nothing is written, so these and their `_copy` forms are the same.
-_VIEWS = ("alias", "diagonal", "expand", "permute", "select", "slice", "squeeze", "t", "transpose", "unsqueeze", "view")
+_VIEWS = (
+    "alias",
+    "diagonal",
+    "expand",
+    "permute",
+    "select",
+    "slice",
+    "squeeze",
+    "t",
+    "transpose",
+    "unsqueeze",
+    "view",
+    "view_as_real",
+    "view_as_complex",
+)
 
 
 def rule(names: str, *, moves: bool = False) -> Callable[[R], R]:
