@@ -91,7 +91,7 @@ class _Scope:
                 switches.programs = before
 
         _compat.never_a_frame(with_programs)
-        programs.entry = with_programs.__code__
+        programs.entry = with_programs.__code__  # type: ignore[attr-defined]
         return mark_compiled(with_programs, function)
 
 
@@ -112,5 +112,9 @@ class _Around:
             return graph.forward
         if "xla" in devices:
             return _compat.lookup_backend("openxla")(graph, inputs)
-        _requirements.cpp_compiler()
+        try:
+            _requirements.cpp_compiler()
+        except _requirements.NoCompiler as error:
+            _requirements.warn_once(error)
+            return graph.forward
         return _compat.compile_fx(graph, inputs, config_patches=self.options)

@@ -66,6 +66,8 @@ class _Switches(threading.local):
         self.validates = True
         # Whether a new program is being compared with Python
         self.is_validating = False
+        # Whether the program that is asked for stands for a Python loop, which can run in its place
+        self.has_python_loop = False
         # Takes the host calls of the rolled loop that is running.
         self.channel: Any = None
         # The ids of the lists, and the memory of the tensors, of which the running loop reads copies

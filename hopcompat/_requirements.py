@@ -11,7 +11,9 @@ from typing import Any
 
 import torch
 
-from hopcompat._errors import SetupError, fail
+from hopcompat._errors import SetupError, fail, warn
+
+_warned: list[bool] = []
 
 
 def torch_xla() -> Any:
@@ -29,11 +31,22 @@ def torch_xla() -> Any:
     return importlib.import_module("torch_xla")
 
 
-def cpp_compiler() -> None:
+class NoCompiler(SetupError):
+    """`hopcompat.compile` then warns, and does without."""
+
+
+def cpp_compiler() -> str:
     default = {"darwin": "clang++", "win32": "cl"}.get(sys.platform, "g++")
     if shutil.which(name := os.environ.get("CXX", default)) is None:
         fail(
-            SetupError,
+            NoCompiler,
             f"Compiling needs a C++ compiler, and `{name}` was not found.\n"
             "Run `apt install g++` (macOS: `xcode-select --install`), or set CXX to one.",
         )
+    return name
+
+
+def warn_once(error: NoCompiler) -> None:
+    if not _warned:
+        _warned.append(True)
+        warn(f"hopcompat runs without a compiler, and gains no speed.\n{error}")

@@ -208,11 +208,10 @@ def test_a_cache_is_written_in_place(write, sources):
     assert sources[0].count("< 15015L") == 1
 
 
-def test_convolutions_and_other_devices_are_left_to_inductor():
+def test_other_devices_are_left_to_inductor():
     x = torch.randn(1, 2, 3, 3)
     assert cpp.suits(graph := traced(lambda x: [x.sort()[0].sin()], x))
     assert cpp.torch_calls(graph) == ["aten.sort.default"]
-    assert not cpp.suits(traced(lambda x: build.switch(x.argmax() * 0, [lambda _: [F.conv2d(x, x)]]), x))
     assert not cpp.suits(traced(lambda x: [x.sin()], x.to("meta")))
 
 

@@ -13,6 +13,7 @@ from torch.fx import Graph
 from hopcompat import _compat, _requirements
 from hopcompat._backends import run
 from hopcompat._backends.copies import fresh
+from hopcompat._context import switches
 from hopcompat._ir.evaluate import evaluate
 from hopcompat._ir.records import Loop, Record, Run, Sized, nested, spec
 from hopcompat._ir.sizes import Symbols
@@ -57,6 +58,15 @@ class Fastest:
         return "PyTorch's operators" if _runs_once(graph) else "Inductor"
 
     def __call__(self, graph: Graph, symbols: Symbols) -> Code:
+        try:
+            return self._compiled(graph, symbols)
+        except _requirements.NoCompiler as error:
+            _requirements.warn_once(error)
+            if switches.has_python_loop:
+                raise
+        return interpreted(graph, symbols)
+
+    def _compiled(self, graph: Graph, symbols: Symbols) -> Code:
         choice = self.choice(graph)
         if choice == "C++":
             from hopcompat._backends import cpp

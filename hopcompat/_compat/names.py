@@ -53,6 +53,7 @@ _PRIVATE: dict[str, tuple[str, ...]] = {
     "dynamo_variables": ("torch._dynamo.variables",),
     "is_side_effect_safe": ("torch._dynamo.variables.base:is_side_effect_safe",),
     "TensorGuards": ("torch._C._dynamo.guards:TensorGuards",),
+    "dict_version": ("torch._C._dynamo.guards:dict_version",),
     "empty_on_cpu": ("torch._C._dynamo.guards:_empty_strided_cpu",),
     # Inductor
     "compile_fx": ("torch._inductor.compile_fx:compile_fx",),

@@ -151,7 +151,7 @@ class _Prefixes:
         refuse_effects(staged.program)
         if is_kept:
             with contextlib.suppress(Unguardable):
-                _pure.append(make_guard(given, staged, ran, Sizes(), None))
+                _pure.append(make_guard(given, staged, ran, Sizes(), None)[0])
 
 
 def _in_rounds(combine: Callable[[Tensors, Tensors], Tensors], rows: Tensors) -> Tensors:

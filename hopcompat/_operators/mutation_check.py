@@ -35,7 +35,7 @@ def _refusal(request: Request) -> Exception | None:
     except Exception as error:
         return error
     with contextlib.suppress(Unguardable):
-        _harmless.append(make_guard(request.given, staged, ran, Sizes(), None))
+        _harmless.append(make_guard(request.given, staged, ran, Sizes(), None)[0])
     return None
 
 

@@ -14,6 +14,7 @@ from types import CodeType
 import torch
 from torch import Tensor
 
+from hopcompat import _compat
 from hopcompat._backends.compilers import Compiler, interpreted
 from hopcompat._call import Call, Request, Tree
 from hopcompat._context import switches
@@ -27,16 +28,17 @@ from hopcompat._program.direct import Direct
 from hopcompat._program.execute import execute
 from hopcompat._program.guard import Guard, Match, Unguardable, make_guard
 from hopcompat._program.program import Program
-from hopcompat._program.sizes import History, Sizes
+from hopcompat._program.sizes import Floats, History, Sizes
 from hopcompat._program.stage import stage
 from hopcompat._program.validation import Inconclusive, Mismatch, Validation
 from hopcompat._state import footprint
-from hopcompat._state.snapshot import Snapshot
+from hopcompat._state.snapshot import Change, Snapshot
 
 MOST_LOOPS = 256
 MOST_PROGRAMS = 64  # for one loop
 # Once earlier calls have left a loop this many programs that ran only once, a new one is compiled when it runs again.
 MOST_UNUSED = 8
+_MOST_TRIED = 3  # If more floats than this begin to vary at once, they are not tried one by one.
 
 
 @dataclass(eq=False)
@@ -79,6 +81,7 @@ class _Site:
 
     entries: list[_Entry] = field(default_factory=list)  # Replaced and never changed, so reading needs no lock.
     history: History = field(default_factory=dict)
+    floats: Floats = field(default_factory=Floats)
     sees_length: bool = False  # If so, a scan's length is a size like any other.
     is_fixed: bool = False  # whether its programs get no symbols, because one that had some was wrong
     has_warned: bool = False
@@ -198,61 +201,91 @@ class Programs:
         return entry, match
 
     def _stage(self, site: _Site, request: Request, call: Call, compiler: Compiler) -> _Entry:
-        closure = Snapshot(request.given)
-        is_fixed = site.is_fixed or self._dynamic is False or any(t.device.type == "xla" for t in closure.tensors)
-        for with_numbers in () if is_fixed else (True, False):
+        """A float that has varied becomes an input, unless the body turns out to need its value."""
+        staging = _Staging(site, request, call, compiler, Snapshot(request.given), self._dynamic)
+        may_vary = not site.is_fixed and self._dynamic is not False and call.label != "associative_scan"
+        varied = site.floats.varied(staging.closure) if may_vary and not _compat.is_transformed() else []
+        known = [change for change in varied if change.name in site.floats.inputs]
+        new = [change for change in varied if change.name not in site.floats.inputs]
+        for tried in [new, *([change] for change in new if 1 < len(new) <= _MOST_TRIED), []] if new else [[]]:
+            with contextlib.suppress(Exception) if known or tried else contextlib.nullcontext():
+                entry = staging.entry([*known, *tried])
+                site.floats.inputs.update(change.name for change in tried)
+                site.floats.needed.update(change.name for change in new if not tried)
+                return entry
+        return staging.entry([])
+
+
+@dataclass
+class _Staging:
+    """Makes the program for one call."""
+
+    site: _Site
+    request: Request
+    call: Call
+    compiler: Compiler
+    closure: Snapshot
+    dynamic: bool | None
+
+    @property
+    def _is_fixed(self) -> bool:
+        return self.site.is_fixed or self.dynamic is False or any(t.device.type == "xla" for t in self.closure.tensors)
+
+    def entry(self, floats: Sequence[Change]) -> _Entry:
+        site = self.site
+        for with_numbers in () if self._is_fixed else (True, False):
             sizes = Sizes(may_open=True)
-            sizes.open_shapes(closure, site.history, () if site.sees_length else call.xs, bool(self._dynamic))
+            sizes.open_shapes(self.closure, site.history, () if site.sees_length else self.call.xs, bool(self.dynamic))
             if with_numbers:
-                sizes.open_numbers(closure, site.history)
+                sizes.open_numbers(self.closure, site.history)
             if sizes.symbols and (sizes.numbers or not with_numbers):
                 # Not all code can take a symbol for a size. An error that is the body's own comes again below.
                 with contextlib.suppress(Exception):
-                    return _entry(site, request, call, sizes, compiler, is_fixed)
-        sizes = Sizes(may_open=not is_fixed)
+                    return self._entry(sizes, floats)
         try:
-            return _entry(site, request, call, sizes, compiler, is_fixed)
+            return self._entry(Sizes(may_open=not self._is_fixed), floats)
         except _TellsSymbol:
-            return _entry(site, request, call, Sizes(), compiler, is_fixed)
+            return self._entry(Sizes(), floats)
+
+    def _entry(self, sizes: Sizes, floats: Sequence[Change]) -> _Entry:
+        site, call, sizes.floats = self.site, self.call, floats
+        start = time.perf_counter()
+        with footprint.recording() as ran, sizes.standing_in():
+            staged = stage(call, sizes=sizes)
+        # In `model.dims[0]` the name is `dims`.
+        names = [name for slot in sizes.numbers for name in re.findall(r"[^\W\d]\w*", slot.name)[-1:]]
+        is_tested = not ran.uses.int_tests.isdisjoint(names)
+        if is_tested or (sizes.symbols and (ran.sees_symbol or ran.uses.reads_strides)):
+            raise _TellsSymbol("The body can tell a symbol from a number.")
+        if sizes.symbols and any(part.failure is not None for part in staged.program.parts):
+            raise _TellsSymbol("The body's backward may have failed on a symbol.")
+        sees_length = staged.sees_length or not ran.touched.isdisjoint(map(id, call.xs))
+        site.sees_length |= sees_length
+        length: Count = sizes.shapes.get(id(call.xs[0]), call.xs[0].shape)[0] if call.xs else staged.length
+        hidden = None  # the symbol for a length that the body knows nothing of
+        is_seen = self._is_fixed or ran.uses.reads_strides or sees_length or not call.xs
+        if isinstance(length, int) and length > 1 and not is_seen:
+            length = hidden = sizes.symbol(length)
+        try:
+            guard, floats_read = make_guard(self.request.given, staged, ran, sizes, hidden)
+        except Unguardable as error:
+            raise Unguardable(call.label, *error.args) from None
+        entry = _Entry(
+            staged.program,
+            guard,
+            sizes,
+            length,
+            call.index_device,
+            any(i.spec.device.type == "xla" for i in staged.program.inputs),
+            Validation(staged, sizes, hidden, has_floats=bool(floats)),
+            len(staged.arguments.tensors),
+        )
+        entry.build(self.compiler)
+        entry.validation.allow_for(time.perf_counter() - start)
+        site.floats.note(slot for slot in self.closure.reals if slot.place in floats_read)
+        sizes.forget_the_call()
+        return entry
 
 
 class _TellsSymbol(Exception):
     """The trace is right only for fixed sizes."""
-
-
-def _entry(site: _Site, request: Request, call: Call, sizes: Sizes, compiler: Compiler, is_fixed: bool) -> _Entry:
-    start = time.perf_counter()
-    with footprint.recording() as ran, sizes.standing_in():
-        staged = stage(call, sizes=sizes)
-    # In `model.dims[0]` the name is `dims`.
-    names = [name for slot in sizes.numbers for name in re.findall(r"[^\W\d]\w*", slot.name)[-1:]]
-    is_tested = not ran.uses.int_tests.isdisjoint(names)
-    if is_tested or (sizes.symbols and (ran.sees_symbol or ran.uses.reads_strides)):
-        raise _TellsSymbol("The body can tell a symbol from a number.")
-    if sizes.symbols and any(part.failure is not None for part in staged.program.parts):
-        raise _TellsSymbol("The body's backward may have failed on a symbol.")
-    sees_length = staged.sees_length or not ran.touched.isdisjoint(map(id, call.xs))
-    site.sees_length |= sees_length
-    length: Count = sizes.shapes.get(id(call.xs[0]), call.xs[0].shape)[0] if call.xs else staged.length
-    hidden = None  # the symbol for a length that the body knows nothing of
-    is_seen = is_fixed or ran.uses.reads_strides or sees_length or not call.xs
-    if isinstance(length, int) and length > 1 and not is_seen:
-        length = hidden = sizes.symbol(length)
-    try:
-        guard = make_guard(request.given, staged, ran, sizes, hidden)
-    except Unguardable as error:
-        raise Unguardable(call.label, *error.args) from None
-    entry = _Entry(
-        staged.program,
-        guard,
-        sizes,
-        length,
-        call.index_device,
-        any(i.spec.device.type == "xla" for i in staged.program.inputs),
-        Validation(staged, sizes, hidden),
-        len(staged.arguments.tensors),
-    )
-    entry.build(compiler)
-    entry.validation.allow_for(time.perf_counter() - start)
-    sizes.forget_the_call()
-    return entry

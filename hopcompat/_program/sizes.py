@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -16,8 +16,8 @@ from hopcompat._compat.shapes import Environment
 from hopcompat._ir.records import Count
 from hopcompat._ir.sizes import Symbols
 from hopcompat._state import footprint
-from hopcompat._state.paths import Slot
-from hopcompat._state.snapshot import Snapshot
+from hopcompat._state.paths import Slot, is_same
+from hopcompat._state.snapshot import Change, Snapshot
 from hopcompat._trace.session import current_session
 
 # For each name, the sizes that it has always had, with None for one that has varied
@@ -40,6 +40,25 @@ def layout(tensor: Tensor) -> Layout:
     return tuple(found)
 
 
+class Floats:
+    """The Python floats that the programs of one loop have taken for constants, by name."""
+
+    def __init__(self) -> None:
+        self._first: dict[str, float] = {}
+        self.inputs: set[str] = set()  # those that have varied, and that a trace has done without the values of
+        self.needed: set[str] = set()  # those whose values the body needs
+
+    def note(self, slots: Iterable[Slot]) -> None:
+        for slot in slots:
+            self._first.setdefault(slot.name, slot.get())
+
+    def varied(self, closure: Snapshot) -> list[Change]:
+        """Each as if the body had assigned it another value, so that a trace takes it as a number that may change."""
+        slots = [slot for slot in closure.reals if slot.name in self._first and slot.name not in self.needed]
+        varied = [s for s in slots if s.name in self.inputs or not is_same(s.get(), self._first[s.name])]
+        return [Change(slot.name, slot.get(), float(slot.get() == 0), slot) for slot in varied]
+
+
 class Sizes:
     """The symbols of one program. Sizes 0 and 1 never get one, as torch treats them apart."""
 
@@ -47,10 +66,11 @@ class Sizes:
         self._given = shapes
         self.may_open = may_open  # whether a trace may add symbols, for the sizes that it finds to change
         self.symbols: Symbols = {}
-        # These three are about the call that is being staged. The first two go by the id of the user's tensor.
+        # These four are about the call that is being staged. The first two go by the id of the user's tensor.
         self.shapes: dict[int, list[Count]] = {}
         self._examples: dict[int, Tensor] = {}
         self.numbers: dict[Slot, Count | tuple[Count, ...]] = {}
+        self.floats: Sequence[Change] = ()  # that become inputs
         self._by_value: dict[int, torch.SymInt] = {}
         self._assumptions = "True"
         self._admitted: set[tuple[int, ...]] = set()
@@ -136,7 +156,7 @@ class Sizes:
             yield
 
     def forget_the_call(self) -> None:
-        self.shapes, self._examples, self.numbers = {}, {}, {}
+        self.shapes, self._examples, self.numbers, self.floats = {}, {}, {}, ()
 
     @contextlib.contextmanager
     def compiling(self) -> Iterator[None]:

@@ -86,9 +86,8 @@ def stage(call: Call, names: dict[int, str] | None = None, sizes: Sizes | None =
 
 def _captured(call: Call, names: dict[int, str] | None, sizes: Sizes, may_open: bool = False) -> Settled:
     join = functools.partial(joined, lambda inner, known: stage(inner, known)[:2])
-    return settle(
-        call, Setting(join, names, sizes.example, sizes.tracing, sizes.shape_env, sizes.open_size if may_open else None)
-    )
+    open_size = sizes.open_size if may_open else None
+    return settle(call, Setting(join, names, sizes.example, sizes.tracing, sizes.shape_env, open_size, sizes.floats))
 
 
 def stage_inline(label: str, function: Callable[[], Tree]) -> tuple[Program, Arguments]:

@@ -22,7 +22,7 @@ from hopcompat._results import join, same_type
 from hopcompat._staging import identity
 from hopcompat._staging.identity import WROTE_START
 from hopcompat._state.paths import Slot
-from hopcompat._state.types import Type
+from hopcompat._state.types import NUMBER, Type
 from hopcompat._trace.numbers import named
 from hopcompat._trace.randomness import generator
 from hopcompat._trace.session import Session
@@ -104,9 +104,13 @@ def _write_back(
         return carries, result
     count = sum(carry.role is Role.CARRY for carry in program.carries)
     result, produced = result if program.assigned[-1].results is not None else (result, [])
-    held = iter(carries[count:])
+    held, taken, is_real = iter(carries[count:]), count, _compat.runs_for_real()
     for slot, (held_type, positions) in zip(arguments.places, program.assigned):
-        _assign(slot, held_type, held if positions is None else (produced[i] for i in positions))
+        if positions is None and held_type.form.leaves == (NUMBER,) and program.carries[taken] not in new and is_real:
+            next(held)  # A number that was only read stays as it is.
+        else:
+            _assign(slot, held_type, held if positions is None else (produced[i] for i in positions))
+        taken += len(held_type.specs) if positions is None else 0
         if identity.is_followed() and _may_skip(program):
             identity.note_rebuilt(slot.name, slot.get())
     return carries[:count], result

@@ -18,6 +18,7 @@ from hopcompat._assertions import ensure
 from hopcompat._compat.transforms import in_vmap
 from hopcompat._errors import SetupError
 from hopcompat._operators.routing import device_of, lowers
+from hopcompat._requirements import NoCompiler
 from hopcompat._roll import branches, iterables, layers, outcomes, plans, python_loops, shortcuts, slices, surroundings
 from hopcompat._roll.attempts import Attempt
 from hopcompat._roll.items import Reads, plain
@@ -202,7 +203,7 @@ class _Loop:
         loop = self._site, self._body, self._sequence, self._finders, self._variables, self._device
         attempt = Attempt(*loop, plan, self._ends_on_tensor, self._done, self._listens)
         try:
-            with surroundings.standing_in(plan.surroundings, self._body, self._sequence, self._listens):
+            with surroundings.standing_in(plan.surroundings, self._body, self._sequence, self._listens), _instead():
                 operator = attempt.run()
         except BaseException as error:
             if attempt.is_finishing or not self._is_failure(error, plan):
@@ -220,7 +221,8 @@ class _Loop:
         while len(modules := stack.modules[self._done :]) >= layers.FEWEST and short_loops < 2:
             rest = Layers(modules, None if stack.start is None else stack.start + self._done)
             try:
-                count = layers.run_some(self._site, self._body, rest, self._device, plan.shared)
+                with _instead():
+                    count = layers.run_some(self._site, self._body, rest, self._device, plan.shared)
             except BaseException as error:
                 if not self._is_failure(error, plan):
                     raise
@@ -234,6 +236,8 @@ class _Loop:
             return not any(id(held) in outcomes.current.outside for _, held in error.lists)
         if not isinstance(error, Exception):
             return plans.is_addressed(plan, error, self._listens)
+        if isinstance(error, NoCompiler):
+            return True
         return not isinstance(error, (Warning, SetupError)) and not branches.ends_recomputation(error)
 
     def _start_wrappers(self) -> None:
@@ -361,6 +365,11 @@ class _Failed(Exception):
 
     def __init__(self, error: BaseException) -> None:
         self.error = error
+
+
+def _instead() -> contextlib.AbstractContextManager[None]:
+    """An operator is called in here. Without a compiler the Python loop is quicker than its graph."""
+    return _context.setting(has_python_loop=not _compat.in_func_transform())
 
 
 def _right_batch_norm(device: torch.device) -> contextlib.AbstractContextManager[object]:

@@ -10,6 +10,7 @@ import torch
 from hopcompat import _compat, _context
 from hopcompat._errors import AssumptionError, HopCompatError
 from hopcompat._program.validation import Mismatch
+from hopcompat._requirements import NoCompiler
 from hopcompat._roll import outcomes
 from hopcompat._roll.items import Collects, Reads
 from hopcompat._roll.objects import Shared
@@ -144,7 +145,7 @@ def amended(plan: Plan, error: BaseException, find: Finder, done: int, may_start
         return plan._replace(cause=str(error))
     if isinstance(error, Unsettled) and plan.settled + error.trips <= MOST_PEELED:
         return plan._replace(peeled=max(plan.peeled, done) + error.trips, settled=plan.settled + error.trips)
-    if isinstance(error, HasNoTensors):
+    if isinstance(error, (HasNoTensors, NoCompiler)):
         return plan._replace(cause=str(error), is_quiet=True)
     if plan.has_slices and isinstance(error, (WritesRow, SharesSlice)):
         return plan._replace(has_slices=False)

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from types import CellType
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -35,12 +35,8 @@ class _Carried(NamedTuple):
     zeros: Type | None  # what it starts from, if it is blank
 
 
-class _Rows(NamedTuple):
-    """What a call scans."""
-
-    xs: Sequence[Tensor]
-    bases: Sequence[object]  # of the subscripts
-    targets: dict[int, slices.Slice]  # the subscripts that are assigned
+# What a call scans, the tensors that its subscripts index, and those of the subscripts that are assigned
+_Rows = tuple[Sequence[Tensor], Sequence[object], dict[int, slices.Slice]]
 
 
 def take(site: Site, iterable: object, body: Body, finders: Sequence[slices.Finder]) -> bool:
@@ -96,12 +92,14 @@ class _Shortcut:
         self._outputs: tuple[Layout | None, list[tuple[int, int | None]] | None] = None, None
 
     def run(self, programs: Programs, iterable: object, body: Body, finders: Sequence[slices.Finder]) -> bool:
+        rows: _Rows | None
         if self._over_tensor and type(iterable) is Tensor:
-            rows = ((iterable,), (), None) if iterable.ndim and iterable.shape[0] > 1 else None
+            rows = ((iterable,), (), {}) if iterable.ndim and iterable.shape[0] > 1 else None
         else:
             rows = (self._over_range and self._whole_rows(iterable, finders)) or self._rows(iterable, finders)
         if rows is None or (self._row_types is not None and self._row_types != _types(rows[0])):
             return False
+        xs, bases, targets = rows
         cells: Sequence[CellType] = body.__closure__ or ()
         before = {}
         for cell in self._emptied:
@@ -115,7 +113,7 @@ class _Shortcut:
         for cell in before:  # The guard must not take their values for constants.
             del cells[cell].cell_contents
         try:
-            results = programs.warm_call(body, (self._signature, body, *tensors, *rows[0], *rows[1]))
+            results = programs.warm_call(body, (self._signature, body, *tensors, *xs, *bases))
         except Exception:  # The long way finds out whether Python raises it too.
             results = None
         finally:
@@ -123,8 +121,8 @@ class _Shortcut:
                 cells[cell].cell_contents = value
         if results is None:
             return False
-        if not (self._are_bare and not rows[2] and self._finish_bare(cells, *results)):
-            self._finish(cells, rows[2] or {}, *results)
+        if not (self._are_bare and not targets and self._finish_bare(cells, *results)):
+            self._finish(cells, targets, *results)
         outcomes.note(self._site, "scan")
         return True
 
@@ -168,7 +166,7 @@ class _Shortcut:
                 return None
             xs.append(base.movedim(dim, 0) if dim else base)  # type: ignore[attr-defined, arg-type]
             bases.append(base)
-        return _Rows(xs, bases, {})
+        return xs, bases, {}
 
     def _rows(self, iterable: object, finders: Sequence[slices.Finder]) -> _Rows | None:
         sequence = iterables.of_tensors(iterable)
@@ -182,7 +180,7 @@ class _Shortcut:
         if {key: packed.form for key, packed in rows.items()} != self._forms:
             return None
         targets = {number: part for number, part in found.items() if part.subscript.collector}
-        return _Rows([x for packed in rows.values() for x in packed.tensors], [p.base for p in found.values()], targets)
+        return [x for packed in rows.values() for x in packed.tensors], [part.base for part in found.values()], targets
 
     def _finish(
         self, cells: Sequence[CellType], targets: dict[int, slices.Slice], carries: list[Tensor], outputs: Packed
@@ -216,10 +214,11 @@ class _Shortcut:
 
     def _bare_lists(self, layout: Layout) -> list[tuple[int, int | None]] | None:
         """For each output, the cell of its list, and the position of a carry that is its last item."""
-        forms, names = {key: form for key, form, _ in layout.parts}, [carried.name for carried in self._carried]
+        forms = {cast("tuple[str, str]", key): form for key, form, _ in layout.parts}
+        names = [carried.name for carried in self._carried]
         cells = {growing.name: cell for growing, cell in self._lists if not growing.at_front}
         lists = []
-        for name, part in forms:  # type: ignore[misc]
+        for name, part in forms:
             if part == "mask" or name not in cells or (part == "rows" and forms[name, part] != BARE_TENSOR):
                 return None
             if part == "rows":

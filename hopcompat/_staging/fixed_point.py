@@ -70,6 +70,7 @@ class Setting(NamedTuple):
     tracing: Tracing
     environment: Callable[[], ShapeEnv]  # for local sizes, if none is active
     open_size: Open | None  # if the program is to be kept
+    varied: Sequence[Change] = ()  # the floats that differed in an earlier call, and so become inputs
 
 
 class Settled(NamedTuple):
@@ -265,7 +266,7 @@ class _Facts:
             places.closure = Snapshot(call.functions if names is None else (), earlier=places.closure)
             # Torch's operators take no symbolic float, so it travels as a number that might change.
             floats = [Change(slot.name, slot.get(), slot.get(), slot) for slot in places.closure.floats]
-            places.expect([*self._expected, *floats])
+            places.expect([*self._expected, *floats, *self._setting.varied])
             self._expected, extended = [], places.extended()
             call = self._identities.following(extended, places.uses()) if self._follows else extended
         closure = places.closure

@@ -67,6 +67,7 @@ class Snapshot:
         self.holders: set[int] = set()  # the ids of what has the watched places
         self.floats: list[Slot] = []  # that hold a symbolic one, as `.item()` gives under export
         self.numbers: list[Slot] = []  # the user's own that hold an int or a shape
+        self.reals: list[Slot] = []  # and those that hold a float
         # These hold no reference to the snapshot, as a cycle would keep the call's tensors alive.
         self._waiting: dict[str, list[Callable[[Snapshot], None]]] = collections.defaultdict(list)
         self._undo: list[Callable[[Writers], Iterable[Change]]] = []
@@ -300,6 +301,8 @@ class Snapshot:
         for key, value in self._watch(held, lambda key: f"{name}.{key}", ignores, is_buffers, by_name).items():
             if has_numbers and _is_number(value):
                 self.numbers.append(Slot(f"{name}.{key}", held, key))
+            elif not table and type(value) is float:
+                self.reals.append(Slot(f"{name}.{key}", held, key))
             elif not (key in _compat.MODULE_TABLES and isinstance(owner, nn.Module)):
                 self._enter(value, f"{name}.{key}", held, key if by_name else ANY, key)
 
@@ -312,6 +315,8 @@ class Snapshot:
         if type(held) is dict and len(held) <= _MAX_NUMBERS:
             keys = [key for key in before if isinstance(key, ATOMS) and _is_number(before[key])]
             self.numbers += [Slot(f"{name}[{key!r}]", held, key) for key in keys]
+        if type(held) is dict and not _is_large(held):
+            self.reals += [Slot(label(key), held, key) for key, value in before.items() if type(value) is float]
         for key, value in before.items():
             if not issubclass(type(value), ATOMS):
                 self._enter(value, label(key), held, via=via)
@@ -354,6 +359,8 @@ class Snapshot:
         self._slots.add(slot.place)
         if _is_number(value):
             self.numbers.append(slot)
+        elif type(value) is float:
+            self.reals.append(slot)
         elif _holds_symbolic_float(value):
             self.floats.append(slot)
 
@@ -362,6 +369,7 @@ class Snapshot:
         self.holders.add(id(held))
         if type(held) is list and len(held) <= _MAX_NUMBERS:
             self.numbers += [Slot(f"{name}[{i}]", held, i) for i, value in enumerate(before) if _is_number(value)]
+            self.reals += [Slot(f"{name}[{i}]", held, i) for i, value in enumerate(before) if type(value) is float]
         for position, value in enumerate(before):
             if not issubclass(type(value), ATOMS):
                 self._enter(value, f"{name}[{position}]", held, via=via)

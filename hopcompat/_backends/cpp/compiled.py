@@ -20,7 +20,7 @@ from torch import Tensor
 from hopcompat import _compat
 from hopcompat._backends.cpp.calls import BoundCall, bound
 from hopcompat._backends.cpp.code import Code
-from hopcompat._backends.cpp.dispatcher import torch_library
+from hopcompat._backends.cpp.dispatcher import function_address
 from hopcompat._backends.cpp.values import View
 from hopcompat._ir.layouts import dense_strides
 
@@ -144,4 +144,4 @@ def _madvise() -> Callable[[int, int, int], int]:
 def _openmp() -> list[int]:
     """The functions of `Threads`, from the runtime that torch is linked with. Zeros if it has none."""
     names = "GOMP_parallel", "omp_get_thread_num", "omp_get_num_threads"
-    return [ctypes.cast(getattr(torch_library(), name, None), ctypes.c_void_p).value or 0 for name in names]
+    return [*map(function_address, names)]

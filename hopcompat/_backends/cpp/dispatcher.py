@@ -22,7 +22,7 @@ _FUNCTIONS = """
 """
 # From this release on the interface has all those, and does not print the errors that it returns.
 _RELEASE, _MARK = (2, 13), "torch_exception_get_what"
-_NUMBERS = {"IntType": [int], "SymIntType": [int], "BoolType": [bool], "FloatType": [int, float]}
+_NUMBERS: dict[str, list[type]] = {"IntType": [int], "SymIntType": [int], "BoolType": [bool], "FloatType": [int, float]}
 
 
 class Memory(NamedTuple):
@@ -39,18 +39,22 @@ class _Unsupported(Exception):
 
 
 @cache
-def torch_library() -> ctypes.CDLL | None:
+def _torch_library() -> ctypes.CDLL | None:
     path = next(Path(torch.__file__).parent.glob("lib/libtorch_cpu.*"), None)
     return None if path is None else ctypes.CDLL(str(path))
 
 
+def function_address(name: str) -> int:
+    """Of a C function in torch, or in a library that torch is linked with. Zero if there is none."""
+    return ctypes.cast(getattr(_torch_library(), name, 0), ctypes.c_void_p).value or 0
+
+
 @cache
-def _shim() -> ctypes.Array[ctypes.c_uint64] | None:
-    library, names = torch_library(), _FUNCTIONS.split()
-    if library is None or not all(hasattr(library, name) for name in (*names, _MARK)):
+def _shim() -> ctypes.Array[ctypes.c_int64] | None:
+    if not all(map(function_address, [*(names := _FUNCTIONS.split()), _MARK])):
         return None
-    addresses = [ctypes.cast(library[name], ctypes.c_void_p).value for name in names]
-    return (ctypes.c_uint64 * (len(names) + 1))(*addresses, _RELEASE[0] << 56 | _RELEASE[1] << 48)
+    words = [*map(function_address, names), _RELEASE[0] << 56 | _RELEASE[1] << 48]
+    return (ctypes.c_int64 * len(words))(*words)
 
 
 @cache
@@ -67,7 +71,7 @@ def description(
     name, overload, kinds, returns = _compat.signature_of(operator)
     if max(len(kinds), len(returns)) > _MOST_VALUES or any(kind != "Tensor" for kind in map(str, returns)):
         return None
-    words = [*map(ctypes.addressof, (shim, _text(name), _text(overload))), len(kinds), len(returns)]
+    words = [ctypes.addressof(shim), *map(ctypes.addressof, map(_text, (name, overload))), len(kinds), len(returns)]
     try:
         for kind, value in zip(kinds, _compat.bound_arguments(operator, args, kwargs).values()):
             words += _value(kind, value, given)
@@ -94,6 +98,6 @@ def _value(kind: Any, value: object, given: Mapping[Node, Memory]) -> Sequence[i
 
 def _tensor(memory: Memory) -> list[int]:
     name = f"aoti_torch_dtype_{str(memory.dtype).removeprefix('torch.')}"
-    if (code := getattr(torch_library(), name, None)) is None:
+    if (code := getattr(_torch_library(), name, None)) is None:
         raise _Unsupported
     return [_TENSOR, memory.position, code(), len(memory.shape), *memory.shape, *memory.strides]

@@ -105,7 +105,7 @@ def _settle(frame: Frame, node: Node, home: View | None) -> None:
     frame.live[node] = frame.copy(value, home)
 
 
-def _by_rule(frame: Frame, node: Node, given: dict[Node, Value]) -> Value | Sequence[Value] | None:
+def _by_rule(frame: Frame, node: Node, given: dict[Node, Value]) -> Value | Sequence[Value | None] | None:
     def load(argument: Any) -> Any:
         if isinstance(argument, Size):
             size = frame.code.dims.of(argument)

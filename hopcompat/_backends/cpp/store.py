@@ -17,19 +17,28 @@ MOST_BYTES = 2**28
 _ABANDONED_SECONDS = 3600
 
 
-def library(key: str, build: Callable[[Path], None]) -> ctypes.CDLL:
-    """`build` writes the file, if there is none for `key`."""
-    folder, name = _folder(), _digest(key.encode())
+def found(purpose: str, method: str | None = None) -> ctypes.CDLL | None:
+    """A library for this source and machine, that was built by this method or by any. Reading it is enough."""
+    folder = _folder(os.R_OK)
+    for path in folder.glob(f"{_name(purpose, method)}-*.so") if folder else ():
+        with contextlib.suppress(OSError):  # Another process may just have dropped it.
+            if path.stem.endswith(f"-{_digest(path.read_bytes())}"):
+                with contextlib.suppress(OSError):
+                    os.utime(path)
+                return ctypes.CDLL(str(path))
+            path.unlink()
+    return None
+
+
+def library(purpose: str, method: str, build: Callable[[Path], None]) -> ctypes.CDLL:
+    """`build` writes the file, if none is `found`."""
+    if (known := found(purpose, method)) is not None:
+        return known
+    folder, name = _folder(os.W_OK), _name(purpose, method)
     if folder is None:
         with tempfile.TemporaryDirectory() as temporary:
             build(path := Path(temporary, f"{name}.so"))
             return ctypes.CDLL(str(path))
-    for path in folder.glob(f"{name}-*.so"):
-        with contextlib.suppress(OSError):  # Another process may just have dropped it.
-            if path.name == f"{name}-{_digest(path.read_bytes())}.so":
-                os.utime(path)
-                return ctypes.CDLL(str(path))
-            path.unlink()
     unfinished = folder / f"{name}-{uuid.uuid4().hex}.part"
     try:
         build(unfinished)
@@ -41,12 +50,16 @@ def library(key: str, build: Callable[[Path], None]) -> ctypes.CDLL:
     return loaded
 
 
+def _name(purpose: str, method: str | None) -> str:
+    return _digest(purpose.encode())[:24] + ("?" * 8 if method is None else _digest(method.encode())[:8])
+
+
 def _digest(data: bytes) -> str:
     return hashlib.sha256(data).hexdigest()[:32]
 
 
-def _folder() -> Path | None:
-    """None if there is no folder that this user, and no other, can write to."""
+def _folder(access: int) -> Path | None:
+    """None unless this user has that access to it, and no other can write to it."""
     try:
         caches = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
         folder = Path(os.environ.get("HOPCOMPAT_CACHE_DIR") or Path(caches, "hopcompat"), "cpp").absolute()
@@ -55,7 +68,7 @@ def _folder() -> Path | None:
     except (OSError, RuntimeError):
         return None
     is_private = status.st_uid == os.geteuid() and not status.st_mode & 0o022
-    is_usable = os.access(folder, os.W_OK) and not os.statvfs(folder).f_flag & getattr(os, "ST_NOEXEC", 0)
+    is_usable = os.access(folder, access) and not os.statvfs(folder).f_flag & getattr(os, "ST_NOEXEC", 0)
     return folder if is_private and is_usable else None
 
 

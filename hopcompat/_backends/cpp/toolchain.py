@@ -25,8 +25,14 @@ _FLAGS = (
 
 
 def load(source: str) -> ctypes.CDLL:
-    _requirements.cpp_compiler()
-    compiler = os.environ.get("CXX", "clang++" if sys.platform == "darwin" else "g++")
+    """Without a compiler, a library that any compiler has made for this processor will do."""
+    purpose = "\0".join([source, _processor(), _libc()])
+    try:
+        compiler = _requirements.cpp_compiler()
+    except _requirements.NoCompiler:
+        if (library := store.found(purpose)) is None:
+            raise
+        return library
     identity = _identity(str(shutil.which(compiler)))
     flags, libraries = _options("clang" in identity)
     flags = [*flags, *shlex.split(os.environ.get("HOPCOMPAT_CXXFLAGS", ""))]
@@ -41,13 +47,18 @@ def load(source: str) -> ctypes.CDLL:
                 "Check CXX and HOPCOMPAT_CXXFLAGS. It takes gcc or clang, with C++17.",
             )
 
-    return store.library("\0".join([source, identity, _processor(), *flags, *libraries]), build)
+    return store.library(purpose, "\0".join([identity, *flags, *libraries]), build)
 
 
 @cache
 def _identity(compiler: str) -> str:
     version = subprocess.run([compiler, "--version"], capture_output=True, text=True).stdout
-    return f"{os.path.realpath(compiler)} {version} {platform.libc_ver()}"
+    return f"{os.path.realpath(compiler)} {version}"
+
+
+@cache
+def _libc() -> str:
+    return " ".join(platform.libc_ver())
 
 
 @cache

@@ -19,17 +19,19 @@ from hopcompat._state.footprint import Footprint
 
 __all__ = ["Guard", "Match", "Unguardable", "footprint", "make_guard"]
 
+Places = set[tuple[int, object]]
+
 
 def make_guard(
     given: tuple[object, ...], staged: Staged, ran: Footprint, sizes: Sizes, length: torch.SymInt | None
-) -> Guard:
-    """`length` is the symbol for a scan's length, if it has one."""
+) -> tuple[Guard, Places]:
+    """Also gives the places of the floats that it compares. `length` is the symbol for a scan's length, if any."""
 
-    def written(everything: bool) -> Guard:
+    def written(everything: bool) -> tuple[Guard, Places]:
         source = Source(sizes)
         tensors = Tensors(source, staged, ran, sizes, length)
-        Walk(source, tensors, ran, sizes, everything).run(given)
-        return source.function(tensors.arguments())
+        (walk := Walk(source, tensors, ran, sizes, everything)).run(given)
+        return source.function(tensors.arguments()), walk.floats
 
     if ran.is_blind:
         raise Unguardable("a debugger or a profiler hid what its body reads")

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import operator
 import os
 import types
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import torch
@@ -39,6 +40,11 @@ def items(container: Any) -> tuple[object, ...]:
     if isinstance(container, types.MappingProxyType):
         return (*container, *container.values())
     return tuple(container)
+
+
+def holds_only(container: Collection[object], expected: tuple[object, ...]) -> bool:
+    """Whether its items are these very objects."""
+    return len(container) == len(expected) and all(map(operator.is_, container, expected))
 
 
 def public(attributes: dict[str, object]) -> list[str]:

@@ -46,9 +46,9 @@ class Source:
         self._add(f"if not ({condition}): return names[{len(self._lines)}]", name)
 
     @contextlib.contextmanager
-    def unless(self, condition: str) -> Iterator[None]:
+    def unless(self, condition: str, name: str) -> Iterator[None]:
         """The lines in here are passed by if a quicker test has shown that they hold."""
-        self._add(f"if not ({condition}):", "a tensor")
+        self._add(f"if not ({condition}):", name)
         start = len(self._lines)
         yield
         self._lines[start:] = [f"    {line}" for line in self._lines[start:]]

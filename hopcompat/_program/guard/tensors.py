@@ -72,7 +72,9 @@ class Tensors:
         """Torch checks all tensors of fixed shape in one call. It asks for more than is needed, and names nothing."""
         if self._fixed:
             variables, tensors, _ = zip(*self._fixed)
-            with self._source.unless(self._source.constant(_compat.check_like(tensors)) + listed(variables)):
+            with self._source.unless(
+                self._source.constant(_compat.check_like(tensors)) + listed(variables), "a tensor"
+            ):
                 for fixed in self._fixed:
                     self._require_type(*fixed)
 

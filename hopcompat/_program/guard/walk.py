@@ -44,6 +44,7 @@ class Walk:
         self._numbers = {slot.place: value for slot, value in sizes.numbers.items()}
         self._members: set[tuple[int, str | None]] = set()  # of the classes and namespaces that were checked
         self._partial: set[int] = set()  # the containers of which only some entries were checked
+        self.floats: set[tuple[int, object]] = set()  # the places of those that must keep their values
         self._keys: list[object] = []
         self._queue: collections.deque[tuple[str, object, str, str | None]] = collections.deque()
 
@@ -71,6 +72,8 @@ class Walk:
         if (id(holder), key) in self._tensors.counted:
             self._counted(code, *self._tensors.counted[id(holder), key], name)
             return
+        if type(value) is float:
+            self.floats.add((id(holder), key))
         opened = self._numbers.get((id(holder), key))
         if opened is None:
             self._queue.append((code, value, name, via))
@@ -268,7 +271,7 @@ class Walk:
         self._keys += items[: len(items) // 2] if isinstance(value, Mapping) else ()
         has_symbols = any(holder == id(value) for holder, _ in (*self._numbers, *self._tensors.counted))
         if all(map(is_value, items)) and (name != _ROOT or len(items) > 8) and not has_symbols:
-            source.require_equal(source.keep(f"items({variable})", f"`{name}`"), items, f"`{name}`")
+            self._values(variable, value, items, f"`{name}`")
             return
         flat = variable if type(value) in (list, tuple) else source.keep(f"items({variable})", f"`{name}`")
         source.require(f"len({flat}) == {len(items)}", f"the length of `{name}`")
@@ -277,6 +280,21 @@ class Walk:
             label = f"{name}[{key!r}]" if is_value(key) and name != _ROOT else name
             is_key = isinstance(value, Mapping) and position < len(items) // 2
             self._child(f"{flat}[{position}]", item, label, None if is_key else value, key)
+
+    def _values(self, variable: str, value: Any, items: tuple[object, ...], label: str) -> None:
+        """A container of plain values. Python can tell at once that a dict is as it was, however large it is."""
+        source = self._source
+        if type(value) in (dict, list):
+            pairs = value.items() if type(value) is dict else enumerate(value)
+            self.floats.update((id(value), key) for key, item in pairs if type(item) is float)
+        if type(value) is dict:
+            is_as_it_was = f"{source.constant(_compat.dict_version)}({variable}) == {_compat.dict_version(value)}"
+        else:
+            is_as_it_was = (
+                "False" if isinstance(value, Mapping) else f"holds_only({variable}, {source.constant(items)})"
+            )
+        with source.unless(is_as_it_was, label):
+            source.require_equal(source.keep(f"items({variable})", label), items, label)
 
     def _entries(self, variable: str, value: dict[Any, Any] | list[Any], name: str, keys: Iterable[Any]) -> None:
         """Those that the code reads by a constant key, or their absence."""

@@ -45,9 +45,12 @@ def time_for(seconds: float) -> float:
 class Validation:
     """What has been validated of one program."""
 
-    def __init__(self, staged: Staged, symbols: Sizes, length: torch.SymInt | None) -> None:
-        """`length` is the symbol for a scan's length, if the body knows nothing of it."""
-        self._program, self._symbols = staged.program, symbols
+    def __init__(self, staged: Staged, symbols: Sizes, length: torch.SymInt | None, has_floats: bool) -> None:
+        """`length` is the symbol for a scan's length, if the body knows nothing of it.
+
+        `has_floats` says that some Python floats have become inputs, which is blamed as a symbol is.
+        """
+        self._program, self._symbols, self._has_floats = staged.program, symbols, has_floats
         self._length = None if length is None else symbols.position(length)
         # The twins of the user's tensors have no autograd history for such a body to read.
         self._can_run_body = not staged.readings
@@ -84,7 +87,7 @@ class Validation:
         if self._is_possible(match):
             values = dict(zip(self._symbols.symbols, match.sizes))
             records = [specialized_record(part.record, values) if values else part.record for part in program.parts]
-            self.may_blame_symbols = len(values) > (self._length is not None and self.sizes is None)
+            self.may_blame_symbols = self._has_floats or len(values) > (self._length is not None and self.sizes is None)
             if self._can_run_body:
                 call = request.build()
                 with validating():

@@ -57,7 +57,7 @@ class _Pool(NamedTuple):
         strides = (by * step for factors in (self.stride, self.dilation) for by, step in zip(factors, steps))
         return position(start, (*self.positions, *self.kernel), tuple(strides))
 
-    def index(self) -> Value:
+    def flat_index(self) -> Value:
         """For each tap its index in a flat image, or -1 in the padding."""
         index: Value = self.place(tuple(math.prod(self.sizes[dim + 1 :]) for dim in range(len(self.sizes))))
         for dim in (dim for dim, widths in enumerate(self.widths) if any(widths)):
@@ -65,7 +65,7 @@ class _Pool(NamedTuple):
             index = formula("({0} >= 0) & ({0} < {1}) ? {2} : -1", torch.int64, row, position(self.sizes[dim]), index)
         return index
 
-    def count(self, dtype: torch.dtype, with_padding: bool) -> Value:
+    def tap_count(self, dtype: torch.dtype, with_padding: bool) -> Value:
         """How many taps each window has."""
         count = constant(1, dtype)
         for dim, (size, length, step, width) in enumerate(zip(self.sizes, self.kernel, self.stride, self.padding)):
@@ -103,7 +103,7 @@ def _maximum(frame: Frame, node: Node, x: Value, *options: list[Dim]) -> list[Va
     is_small = isinstance(count := math.prod(pool.sizes), int) and count < 2**30
     dtype, most = (torch.int32, "__INT_MAX__") if is_small else (torch.int64, "__LONG_MAX__")
     template = f"{{0}} != {{0}} ? ~{{2}} : ({{0}} == {{1}}) & ({{2}} >= 0) ? {{2}} : {most}"
-    candidates = formula(template, dtype, taps, pool.for_each_tap(best), converted(pool.index(), dtype))
+    candidates = formula(template, dtype, taps, pool.for_each_tap(best), converted(pool.flat_index(), dtype))
     return [best, formula("{0} < 0 ? ~{0} : {0}", torch.int64, pool.folded(frame, candidates, MINIMUM))]
 
 
@@ -113,12 +113,14 @@ def _maximum_backward(frame: Frame, node: Node, gradient: Value, x: Value, *opti
     if (pool := _Pool.of(node, x, gradient.shape, bool(rounds_up), *geometry)) is None:  # type: ignore[arg-type]
         return None
     chosen, share = (pool.for_each_tap(frame.cheap(value)) for value in (indices, gradient))  # type: ignore[arg-type]
-    return pool.spread(frame, x, formula("{0} == {1} ? {2} : 0", working_dtype(x.dtype), chosen, pool.index(), share))
+    return pool.spread(
+        frame, x, formula("{0} == {1} ? {2} : 0", working_dtype(x.dtype), chosen, pool.flat_index(), share)
+    )
 
 
 def _averaged(frame: Frame, pool: _Pool, total: Value, with_padding: bool, divisor: int | None) -> Value:
     dtype = working_dtype(total.dtype)
-    count = pool.count(dtype, with_padding) if divisor is None else constant(divisor, dtype)
+    count = pool.tap_count(dtype, with_padding) if divisor is None else constant(divisor, dtype)
     return formula("{0} / {1}", dtype, total, count)
 
 

@@ -11,7 +11,7 @@ from hopcompat._backends.cpp.values import Value
 
 # A rule takes the frame, the node and the operator's arguments in the order of its schema, with defaults filled in.
 # It gives None for arguments that it leaves to torch.
-Rule = Callable[..., Value | Sequence[Value] | None]
+Rule = Callable[..., Value | Sequence[Value | None] | None]
 R = TypeVar("R", bound=Rule)
 
 RULES: dict[str, Rule] = {}

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch.fx import Node
@@ -117,14 +117,14 @@ def _pad_backward(frame: Frame, node: Node, gradient: Value, x: Value, padding: 
     return inside(totals, x.shape, widths)
 
 
-def shifts_of(roll: Node) -> dict[int, int] | None:
+def shifts_of(roll: Any) -> dict[int, int] | None:
     """For each dimension, the least shift that does what this call does. None unless all are known to fit."""
-    shape, (amounts, dims, *_) = spec(roll).shape, (*roll.args[1:], ())
+    shape, amounts, dims = spec(roll).shape, roll.args[1], roll.args[2] if roll.args[2:] else ()
     shifts = dict.fromkeys(range(len(shape)), 0)
-    if not dims or not all(isinstance(amount, int) for amount in amounts):  # type: ignore[union-attr]
+    if not dims or not all(isinstance(amount, int) for amount in amounts):
         return None
-    for amount, dim in zip(amounts, dims):  # type: ignore[arg-type]
-        shifts[dim % len(shape)] += amount  # type: ignore[operator]
+    for amount, dim in zip(amounts, dims):
+        shifts[dim % len(shape)] += amount
     for dim, size in enumerate(shape):
         if isinstance(size, int) and size:
             shifts[dim] = (shifts[dim] + size // 2) % size - size // 2
