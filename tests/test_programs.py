@@ -411,7 +411,7 @@ def test_one_body_may_serve_many_different_layers():
 @pytest.mark.usefixtures("quick")
 def test_a_value_that_keeps_changing_is_named_once_and_the_cache_is_bounded(monkeypatch):
     def run(x, rate):
-        return hc.fori_loop(0, 2, lambda i, h: h * rate, x)
+        return hc.fori_loop(0, 2, lambda i, h: h * (rate if torch.is_tensor(rate) else float(rate)), x)
 
     monkeypatch.setattr(cache, "MOST_PROGRAMS", 10)
     function, x = hc.compile(run), torch.ones(())

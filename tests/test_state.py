@@ -38,7 +38,7 @@ from torch.nn.utils import parametrizations, parametrize
 
 import hopcompat as hc
 from hopcompat._backends import compilers
-from hopcompat._program.guard.comparisons import modes
+from hopcompat._compat import settings
 from hopcompat._state import snapshot
 
 
@@ -252,17 +252,17 @@ def test_a_function_mode_acts_once_on_each_call_of_the_body(wrap):
 
 
 def test_autocast_on_any_device_and_tf32_are_settings():
-    before = modes()
+    before = settings()
     for device in ("cpu", "cuda", "xla", "mps", "xpu", "hpu", "privateuseone"):
         torch.set_autocast_enabled(device, True)
         try:
-            assert modes() != before
+            assert settings() != before
         finally:
             torch.set_autocast_enabled(device, False)
     matmul = torch.backends.cuda.matmul
     precision, matmul.fp32_precision = matmul.fp32_precision, "tf32"
     try:
-        assert modes() != before
+        assert settings() != before
     finally:
         matmul.fp32_precision = precision
 

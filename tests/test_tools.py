@@ -143,7 +143,7 @@ def test_explain_lists_state_and_runs_nothing():
 def test_explain_says_how_each_loop_runs():
     conv, x = nn.Conv1d(2, 2, 1), torch.ones(3, 2, 2, requires_grad=True)
     explanation = hc.explain(lambda: [hc.map(f, x) for f in (torch.tanh, torch.special.i0e, conv)])
-    assert [site.runs_as for site in explanation.sites] == ["C++", "C++", "Inductor"]
+    assert [site.runs_as for site in explanation.sites] == ["C++"] * 3
     assert [any("i0e" in name for name in site.torch_calls) for site in explanation.sites] == [False, True, False]
     assert not explanation.sites[0].torch_calls and "runs as C++, and calls torch for" in str(explanation)
 

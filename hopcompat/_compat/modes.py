@@ -17,7 +17,6 @@ from hopcompat._compat.names import private
 _thread = threading.local()
 _DEVICES = ("cpu", "cuda", "xla", "mps", "xpu", "hpu", "ipu", "mtia", "maia", "privateuseone")
 _AUTOCAST = [kind for kind in _DEVICES if torch.amp.autocast_mode.is_autocast_available(kind)]
-_HAS_MPS = torch.backends.mps.is_built()
 
 
 def fake_mode() -> Any:
@@ -105,7 +104,7 @@ def _set_function_modes(modes: list[Any]) -> None:
 def settings() -> tuple[object, ...]:
     """Those that change which operators a body calls. Each warm call reads them."""
     native = torch._C
-    has_autocast = native._is_any_autocast_enabled() or (_HAS_MPS and torch.is_autocast_enabled("mps"))
+    has_autocast = native._is_any_autocast_enabled() or torch.is_autocast_enabled("mps")
     return (
         torch.is_grad_enabled(),
         torch.is_inference_mode_enabled(),

@@ -38,6 +38,8 @@ MOST_LOOPS = 256
 MOST_PROGRAMS = 64  # for one loop
 # Once earlier calls have left a loop this many programs that ran only once, a new one is compiled when it runs again.
 MOST_UNUSED = 8
+# One may change no state, and the other compares its layers' numbers itself.
+_WITHOUT_FLOATS = ("associative_scan", "scan_layers")
 _MOST_TRIED = 3  # If more floats than this begin to vary at once, they are not tried one by one.
 
 
@@ -203,7 +205,7 @@ class Programs:
     def _stage(self, site: _Site, request: Request, call: Call, compiler: Compiler) -> _Entry:
         """A float that has varied becomes an input, unless the body turns out to need its value."""
         staging = _Staging(site, request, call, compiler, Snapshot(request.given), self._dynamic)
-        may_vary = not site.is_fixed and self._dynamic is not False and call.label != "associative_scan"
+        may_vary = not site.is_fixed and self._dynamic is not False and call.label not in _WITHOUT_FLOATS
         varied = site.floats.varied(staging.closure) if may_vary and not _compat.is_transformed() else []
         known = [change for change in varied if change.name in site.floats.inputs]
         new = [change for change in varied if change.name not in site.floats.inputs]

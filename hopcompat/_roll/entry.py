@@ -18,7 +18,7 @@ from hopcompat._compat.roll import is_compiled
 from hopcompat._errors import ArgumentError, fail
 from hopcompat._operators.routing import lowers, operator
 from hopcompat._operators.values import check_callable
-from hopcompat._roll.sites import Policy
+from hopcompat._roll.sites import RUNTIME, Policy
 
 F = TypeVar("F", bound=Callable[..., object])
 
@@ -52,7 +52,7 @@ def roll(fn_or_module: Any = None, *, strict: bool = False) -> Any:
 
 
 def _require_source(target: Any) -> None:
-    from hopcompat._roll import reach
+    from hopcompat._roll.convert import source
 
     function = target.forward if isinstance(target, nn.Module) else target
     while isinstance(function, functools.partial):
@@ -60,8 +60,13 @@ def _require_source(target: Any) -> None:
     function = inspect.unwrap(getattr(function, "__func__", function))
     if not inspect.isroutine(function):
         function = type(function).__call__
-    problem = reach.converted(function) if type(function) is FunctionType else "it is not written in Python"
-    if isinstance(problem, (str, Exception)):
+    problem = None if type(function) is FunctionType else "it is not written in Python"
+    try:
+        if problem is None and RUNTIME not in function.__code__.co_freevars:
+            source.definition(function.__code__, function.__globals__)
+    except source.NoSource as error:
+        problem = str(error)
+    if problem is not None:
         fail(
             ArgumentError,
             f"`roll` needs the source of `{function.__name__}`, but {problem}.\nDefine it in a file or in a notebook.",

@@ -28,7 +28,7 @@ from hopcompat._compat.roll import MODULE_CALL, MODULE_CALL_WITH_HOOKS, bare_for
 from hopcompat._context import switches
 from hopcompat._ir.tracer import lock
 from hopcompat._roll import outcomes, output, substitutes
-from hopcompat._roll.convert import convert, convert_calls
+from hopcompat._roll.convert import convert
 from hopcompat._roll.convert.source import NoSource
 from hopcompat._roll.sites import RUNTIME, Site
 from hopcompat._state import collector, footprint
@@ -109,8 +109,7 @@ def _untraced_code(function: FunctionType) -> CodeType | None:
         )
         return code if is_plain else None
     with contextlib.suppress(NoSource):
-        new = convert_calls(code, function.__globals__) or converted(function)
-        return None if isinstance(new, NoSource) else new
+        return convert(code, function.__globals__, with_loops=True, is_untraced=True)
     return None
 
 

@@ -31,30 +31,26 @@ from hopcompat._roll.convert import (
 
 # Loops, and code that may run later, in a trace
 _NOT_STRAIGHT = (*syntax.LOOPS, *syntax.SCOPES, ast.comprehension, ast.Yield, ast.YieldFrom)
-_SEE_THE_FRAME = ("locals", "vars", "dir", "eval", "exec")
 
 
-def convert(code: CodeType, namespace: dict[str, object], with_loops: bool) -> CodeType:
-    """The result has `sites.RUNTIME` among its free variables. Raises `source.NoSource`."""
+def convert(code: CodeType, namespace: dict[str, object], with_loops: bool, is_untraced: bool = False) -> CodeType:
+    """The result has `sites.RUNTIME` among its free variables. Raises `source.NoSource`.
+
+    With `is_untraced` it is for a call that no tracer sees. Outside its loops, only its calls then change.
+    """
     function, class_name = source.definition(code, namespace)
     _mangle(function, class_name)
     calls.name_super(function, has_class="__class__" in code.co_freevars)
-    if with_loops:
-        _convert_loops(function, code.co_filename, code.co_freevars)
+    if with_loops and not (is_untraced and _is_straight(function)):
+        _convert_loops(function, code.co_filename, code.co_freevars, is_untraced)
         expressions.divert(function)
-    calls.reach(function)
+    calls.reach(function, is_untraced and not syntax.is_generator(function))
     return source.compiled(function, class_name, code)
 
 
-def convert_calls(code: CodeType, namespace: dict[str, object]) -> CodeType | None:
-    """The same for a call that no tracer sees, where an `if` needs no help. None if more than calls must change."""
-    function, class_name = source.definition(code, namespace)
+def _is_straight(function: ast.FunctionDef) -> bool:
     nodes = [node for statement in function.body for node in ast.walk(statement)]
-    if any(isinstance(node, _NOT_STRAIGHT) or getattr(node, "id", None) in _SEE_THE_FRAME for node in nodes):
-        return None
-    _mangle(function, class_name)
-    calls.reach(function, is_untraced=True)
-    return source.compiled(function, class_name, code)
+    return not any(isinstance(node, _NOT_STRAIGHT) for node in nodes)
 
 
 def _mangle(function: ast.FunctionDef, class_name: str | None) -> None:
@@ -64,7 +60,9 @@ def _mangle(function: ast.FunctionDef, class_name: str | None) -> None:
             node.id = f"_{prefix}{node.id}"
 
 
-def _convert_loops(function: ast.FunctionDef, filename: str, free: Sequence[str] = ()) -> None:
+def _convert_loops(
+    function: ast.FunctionDef, filename: str, free: Sequence[str] = (), is_untraced: bool = False
+) -> None:
     if syntax.is_generator(function):
         statements.leave(function, filename, "It is in a generator. Fill a list instead, and return that.")
         return
@@ -81,6 +79,6 @@ def _convert_loops(function: ast.FunctionDef, filename: str, free: Sequence[str]
     list_names = lists.stand_in(function)
     iterables.defer(function)
     if any(isinstance(node, (*syntax.LOOPS, ast.If, ast.IfExp)) for node in syntax.own_nodes(function.body)):
-        statements.convert(function, filename, list_names)
+        statements.convert(function, filename, list_names, is_untraced)
     for other in inner:
         _convert_loops(other, filename)

@@ -15,10 +15,13 @@ def name_super(function: ast.FunctionDef, has_class: bool) -> None:
             node.args = [syntax.placed(syntax.load(name), node) for name in ("__class__", arguments[0].arg)]
 
 
-def reach(function: ast.FunctionDef, is_untraced: bool = False) -> None:
+def reach(function: ast.FunctionDef, is_untraced: bool) -> None:
+    """`is_untraced` holds for the function's own calls, and not for those of the functions in it."""
     nodes = [node for statement in function.body for node in ast.walk(statement)]
     dropped = {node.value for node in nodes if isinstance(node, ast.Expr)}
+    own = set(syntax.own_nodes(function.body)) if is_untraced else set()
+    own -= {inner for node in own if isinstance(node, ast.GeneratorExp) for inner in ast.walk(node)}
     for node in nodes:
         if isinstance(node, ast.Call) and not syntax.is_runtime_call(node) and not syntax.is_runtime_call(node.func):
-            name = "reach_untraced" if is_untraced else "statement" if node in dropped else "reach"
+            name = "reach_untraced" if node in own else "statement" if node in dropped else "reach"
             node.func = syntax.placed(syntax.runtime_call(name, node.func), node)

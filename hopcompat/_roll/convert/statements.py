@@ -12,11 +12,12 @@ from hopcompat._roll.sites import FLAG, Growing, Site, sites
 _lock = threading.Lock()
 
 
-def convert(function: ast.FunctionDef, filename: str, list_names: Collection[str]) -> None:
+def convert(function: ast.FunctionDef, filename: str, list_names: Collection[str], is_untraced: bool) -> None:
+    """With `is_untraced`, an `if` outside all loops stays as it is."""
     declarations = [node for node in syntax.own_nodes(function.body) if isinstance(node, (ast.Global, ast.Nonlocal))]
     syntax.rewrite_blocks(function.body, _without_declarations)
     function.body[:0] = declarations
-    converter = _Converter(function, filename, list_names)
+    converter = _Converter(function, filename, list_names, is_untraced)
     syntax.rewrite_blocks(function.body, converter.statement)
     # An annotation makes a variable the function's own, without giving it a value.
     own = converter.shared - syntax.declared(declarations, ast.Nonlocal) - converter.globals
@@ -61,7 +62,9 @@ def _without_declarations(node: ast.stmt) -> list[ast.stmt]:
 
 
 class _Converter:
-    def __init__(self, function: ast.FunctionDef, filename: str, list_names: Collection[str]) -> None:
+    def __init__(
+        self, function: ast.FunctionDef, filename: str, list_names: Collection[str], is_untraced: bool
+    ) -> None:
         self._function, self._filename, self._list_names = function, filename, list_names
         self.globals = syntax.declared(function.body, ast.Global)
         self.shared: set[str] = set()  # the variables that the new functions assign
@@ -76,6 +79,9 @@ class _Converter:
         closures = [node for node in nodes if isinstance(node, late) and not comprehensions.is_hoisted(node)]
         self._closures = [node for node in closures if node not in reflection.readers(nodes)]
         ifs = [node for node in nodes if node in self._lowered.ifs and not jumps.leaves([node])]
+        if is_untraced:
+            inside = {node for loop in self._lowered.loops for node in ast.walk(loop)}
+            ifs = [node for node in ifs if node in inside]
         self._sites = {node: self._site(node) for node in (*self._lowered.loops, *ifs)}
 
     def _with_rows(self, node: ast.stmt) -> list[ast.stmt]:
