@@ -11,11 +11,12 @@ from benchmarks.recurrent import RECURRENT
 
 LARGE = "lstm-1024"
 SIX_LOOPS = [name for name in RECURRENT if name != LARGE]
+CONVOLUTIONS = ["conv-gru", "mnist", "stack"]
 OTHERS = ["cell", "mnist", "stack", "decode"]
 TEN_LOOPS = list(FIELDS)
 WORKLOADS = [*SIX_LOOPS, LARGE, *TEN_LOOPS, *OTHERS]
-SECTIONS = [*WORKLOADS, "cold", "overheads", "first-call", "scaling", "checkpoints", "transforms", "roll"]
-DEFAULT_SECTIONS = [*WORKLOADS, "cold", "overheads"]
+SECTIONS = [*WORKLOADS, "short", "cold", "overheads", "first-call", "scaling", "checkpoints", "transforms", "roll"]
+DEFAULT_SECTIONS = [*WORKLOADS, "short", "cold"]
 
 MODES = ("inference", "training")
 OURS = "hopcompat.compile"
@@ -51,6 +52,11 @@ def ratios(device: str) -> Iterator[Ratio]:
         pair = job("stack", "python", steps=48), job("stack", "eager", steps=48)
         yield Ratio("first-call", "first call on stack, unrolled over rolled", "first", pair)
         return
+    for name, contender in ("scan", OURS), ("roll", "roll"):
+        pair = job("three-steps", contender), job("three-steps", "python")
+        yield Ratio("short", f"three steps of a GRU cell of width 8 by `{name}`, time over Python's", "call", pair)
+    pair = job("no-loop", "roll"), job("no-loop", "python")
+    yield Ratio("short", "a rolled model with no loop, time over its own", "call", pair)
     pair = job("lstm-64", "torch.compile", True), job("lstm-64", OURS, True)
     yield Ratio(
         "cold", "first training call in a fresh process with empty caches, torch.compile's over ours", "first", pair

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.plan import OTHERS, OURS, SIX_LOOPS, WORKLOADS, Job, ratios
+from benchmarks.plan import CONVOLUTIONS, OTHERS, OURS, SIX_LOOPS, TEN_LOOPS, WORKLOADS, Job, ratios
 
 Results = dict[Job, dict[str, Any]]
 NAMES = {
@@ -30,14 +30,15 @@ LSTMS = [name for name in WORKLOADS if name.startswith("lstm")]
 SPEEDS = [
     ("speed over JAX's, all workloads", WORKLOADS, "step", "jax"),
     ("speed over JAX's, the six recurrent loops", SIX_LOOPS, "step", "jax"),
-    (f"speed over JAX's: {', '.join(OTHERS)}", OTHERS, "step", "jax"),
+    ("speed over JAX's, the ten loops from other fields", TEN_LOOPS, "step", "jax"),
     ("speed over nn.LSTM's", LSTMS, "step", "layer"),
     ("speed over the Python loop's", WORKLOADS, "step", "python"),
     ("speed over the Python loop's, two threads", WORKLOADS, "two", "python"),
+    ("speed over the Python loop's, the three with convolutions", CONVOLUTIONS, "step", "python"),
     ("speed over the baseline's", OTHERS, "step", "baseline"),
 ]
 COSTS = [
-    ("first call of one more loop over JAX's, the six recurrent loops", SIX_LOOPS, "first", "jax"),
+    ("first call of one more loop, time over JAX's", WORKLOADS, "first", "jax"),
     ("peak memory in training over the Python loop's", WORKLOADS, "memory", "python"),
 ]
 
@@ -133,7 +134,7 @@ def plot(results: Results, path: Path, rivals: Sequence[str] = ("jax", "python",
     import matplotlib.pyplot as plt
 
     device = next(job.device for job in results)
-    figure, panels = plt.subplots(1, 2, sharex=True, sharey=True, figsize=(10, 5), layout="constrained")
+    figure, panels = plt.subplots(1, 2, sharex=True, sharey=True, figsize=(10, 7), layout="constrained")
     for train, axes in enumerate(panels):
         jobs = [job for job in reversed(_ours(results, device)) if job.train == train]
         for rival, marker in zip(rivals, "osd"):

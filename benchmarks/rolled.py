@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from functools import partial
+
 import torch
 from torch import Tensor, nn
 
 import hopcompat as hc
+from benchmarks.recurrent import Gru
 
 
 class Tagger(nn.Module):
@@ -58,4 +62,32 @@ class Filler(nn.Module):
         return hc.scan(step, (zeros, zeros), x)[1]
 
 
-PYTHON_LOOPS: dict[str, type[nn.Module]] = {"tagger": Tagger, "filler": Filler}
+class Block(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.norm, self.layers = nn.LayerNorm(16), nn.Sequential(nn.Linear(16, 16), nn.GELU(), nn.Linear(16, 16))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x + self.layers(self.norm(x)) if x.dim() > 1 else x
+
+
+class NoLoop(nn.Module):
+    """A few small calls, so that all that `roll` adds to each of them shows."""
+
+    steps = 1
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.register_buffer("data", torch.randn(4, 16))
+        self.first, self.second, self.head = Block(), Block(), nn.Linear(16, 4)
+
+    def python(self, x: Tensor) -> Tensor:
+        return self.head(self.second(self.first(x))).softmax(-1)
+
+
+PYTHON_LOOPS: dict[str, Callable[..., nn.Module]] = {
+    "tagger": Tagger,
+    "filler": Filler,
+    "three-steps": partial(Gru, 3, 2, 8, 8),
+    "no-loop": NoLoop,
+}

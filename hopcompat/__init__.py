@@ -4,7 +4,9 @@ from hopcompat import fx, onnx
 from hopcompat._compile import compile
 from hopcompat._context import lowered
 from hopcompat._errors import (
+    AnomalyError,
     ArgumentError,
+    AssumptionError,
     CarryError,
     GradientError,
     HopCompatError,
@@ -24,8 +26,12 @@ from hopcompat._roll.entry import roll
 from hopcompat._tools.check import check
 from hopcompat._tools.explain import explain
 
+__version__ = "0.2.0.dev0"
+
 __all__ = [
+    "AnomalyError",
     "ArgumentError",
+    "AssumptionError",
     "CarryError",
     "GradientError",
     "HopCompatError",

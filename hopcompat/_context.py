@@ -68,6 +68,8 @@ class _Switches(threading.local):
         self.is_validating = False
         # Whether the program that is asked for stands for a Python loop, which can run in its place
         self.has_python_loop = False
+        # How many trips of the user's loop have run before the program that is asked for
+        self.trips_before = 0
         # Takes the host calls of the rolled loop that is running.
         self.channel: Any = None
         # The ids of the lists, and the memory of the tensors, of which the running loop reads copies

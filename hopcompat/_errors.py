@@ -51,7 +51,11 @@ class StepLimitError(HopCompatError, RuntimeError):
 
 
 class AssumptionError(HopCompatError, RuntimeError):
-    """An assertion in a lowered body failed."""
+    """A check in a compiled loop or branch has failed, such as one that a size or a number is in range."""
+
+
+class AnomalyError(GradientError, RuntimeError):
+    """Under `torch.autograd.detect_anomaly`, a loop's backward has given a NaN. It names the line and the trip."""
 
 
 class SetupError(HopCompatError):

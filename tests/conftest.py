@@ -5,32 +5,11 @@ import zlib
 import harness
 import pytest
 import torch
+from sampling import pytest_addoption, pytest_collection_modifyitems, pytest_terminal_summary, pytest_testnodedown  # noqa: F401
 
 from hopcompat import _compat
 
 collect_ignore = [] if harness.DEVICE == "cuda" else ["cuda"]
-
-
-def pytest_addoption(parser):
-    parser.addoption("--full", action="store_true", help="run every case on every compiler, not a covering sample")
-
-
-def pytest_collection_modifyitems(config, items):
-    if not config.getoption("--full"):
-        items[:] = thinned([item for item in items if not item.get_closest_marker("full")])
-
-
-def thinned(items):
-    """Of one test's cases that wait for a compiler, the first and a seeded share of the others."""
-    kept, seen = [], set()
-    for item in items:
-        test, _, case = item.nodeid.partition("[")
-        one_in = 4 if "inductor" in case else 2 if harness.ON_XLA or "aot_eager" in case or "export" in case else 1
-        is_central = "batch_norm_1d" in case or test.startswith("tests/models/")
-        if is_central or (test, one_in) not in seen or zlib.crc32(item.nodeid.encode()) % one_in == 0:
-            kept.append(item)
-        seen.add((test, one_in))
-    return kept
 
 
 def pytest_runtest_logreport(report):

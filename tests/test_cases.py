@@ -54,7 +54,7 @@ def body_cases():
             if target in ("aot_eager", "export"):
                 wanted = (grad or target == "export") and (row + shift) % 2 == 0
             if grad and target in SLOW and name in SLOW_BODIES:
-                wanted = target == "tuned" or SLOW_BODIES.index(name) % 2 == 0
+                wanted = target == "tuned" or name in ("carry_written_in_place", "zero_trips")
             yield sampled(name, target, grad, wanted=wanted)
 
 

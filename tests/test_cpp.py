@@ -211,7 +211,7 @@ def test_a_cache_is_written_in_place(write, sources):
 def test_other_devices_are_left_to_inductor():
     x = torch.randn(1, 2, 3, 3)
     assert cpp.suits(graph := traced(lambda x: [x.sort()[0].sin()], x))
-    assert cpp.torch_calls(graph) == ["aten.sort.default"]
+    assert [node.target for node in cpp.torch_calls(graph)] == [torch.ops.aten.sort.default]
     assert not cpp.suits(traced(lambda x: [x.sin()], x.to("meta")))
 
 

@@ -17,7 +17,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        script: [lint.sh, cpu.sh, cuda.sh --simulated --quick, xla.sh, models.sh, package.sh, example.sh, example.sh xla]
+        script: [lint.sh, cpu.sh, cuda.sh --simulated --quick, xla.sh, models.sh, package.sh, docs.sh, example.sh, example.sh xla]
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
@@ -59,4 +59,4 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: "3.13"
-      - run: bash ci/versions.sh 3.13 nightly
+      - run: bash ci/versions.sh 3.13 nightly --full

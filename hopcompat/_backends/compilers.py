@@ -14,6 +14,7 @@ from hopcompat import _compat, _requirements
 from hopcompat._backends import run
 from hopcompat._backends.copies import fresh
 from hopcompat._context import switches
+from hopcompat._errors import warn
 from hopcompat._ir.evaluate import evaluate
 from hopcompat._ir.records import Loop, Record, Run, Sized, nested, spec
 from hopcompat._ir.sizes import Symbols
@@ -71,7 +72,11 @@ class Fastest:
         if choice == "C++":
             from hopcompat._backends import cpp
 
-            return cpp.compile_graph(graph, list(symbols))
+            try:
+                return cpp.compile_graph(graph, list(symbols))
+            except cpp.Unwritable as error:
+                warn(f"A loop runs uncompiled, because it computes a size with `{error}`.")
+                return interpreted(graph, symbols)
         if choice == "Inductor":
             from hopcompat._backends import inductor
 

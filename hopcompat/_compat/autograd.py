@@ -36,6 +36,17 @@ def apply(function: type[torch.autograd.Function], *arguments: object) -> tuple[
     return _apply.__get__(None, function)(*arguments)
 
 
+def newest_node() -> int:
+    """The number of the node that this thread has made last. An operator's is made before its kernel is called."""
+    return torch._C._autograd._get_sequence_nr() - 1
+
+
+def running_node() -> int | None:
+    """The number of the node whose backward is running."""
+    node = torch._C._current_autograd_node()
+    return None if node is None else node._sequence_nr()
+
+
 def after_backward(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 

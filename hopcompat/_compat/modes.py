@@ -50,6 +50,14 @@ in_func_transform: Callable[[], bool] = torch._C._are_functorch_transforms_activ
 count_dispatch_modes: Callable[[], int] = torch._C._len_torch_dispatch_stack
 
 
+is_profiling: Callable[[], bool] = torch._C._autograd._profiler_enabled
+
+
+def profiled(name: str) -> contextlib.AbstractContextManager[object]:
+    """A range in the profile. A tracer would record it as a call."""
+    return torch.profiler.record_function(name) if runs_for_real() else contextlib.nullcontext()
+
+
 def is_transformed() -> bool:
     """Whether a `torch.func` transform or a forward-mode level is around."""
     return torch._C._are_functorch_transforms_active() or in_dual_level()
@@ -101,8 +109,16 @@ def _set_function_modes(modes: list[Any]) -> None:
         torch._C._push_on_torch_function_stack(mode)
 
 
+SETTINGS = (
+    *("grad mode", "inference mode", "being under a transform", "the default dtype", "the default device", "autocast"),
+    *("deterministic algorithms", "attention's fast path", "oneDNN", "cuDNN", "flash attention"),
+    *("memory-efficient attention", "cuDNN's attention", "plain attention", "the precision of products"),
+    *("the precision of convolutions", "the precision of recurrent layers"),
+)
+
+
 def settings() -> tuple[object, ...]:
-    """Those that change which operators a body calls. Each warm call reads them."""
+    """The values of the `SETTINGS`, which change the operators that a body calls. Each warm call reads them."""
     native = torch._C
     has_autocast = native._is_any_autocast_enabled() or torch.is_autocast_enabled("mps")
     return (

@@ -18,6 +18,7 @@ from hopcompat._context import switches
 NAME = "hopcompat::host_call"
 # The count after a failed check. Python would have stopped there, so no later call is made.
 STOPPED = -(2**62)
+_PURE_NAMESPACES = ("aten", "prim", "prims", "quantized", "profiler")
 
 # Is given the values of the call's tensors
 Action = Callable[[Sequence[Tensor]], object]
@@ -59,3 +60,9 @@ def _operator() -> Callable[[Tensor, int, list[Tensor]], Tensor]:
     torch.library.impl(NAME, "default", run)
     torch.library.register_fake(NAME, lambda count, action, values: torch.empty_like(count))
     return torch.ops.hopcompat.host_call.default
+
+
+def may_repeat(operator: object) -> bool:
+    """Whether one more call of it is harmless. A collective or a custom operator may act on the world."""
+    is_pure = getattr(operator, "namespace", "aten") in _PURE_NAMESPACES and str(operator) != "aten._print.default"
+    return is_pure or is_host_call(operator)

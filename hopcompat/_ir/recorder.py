@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import operator
+import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -18,10 +19,10 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.fx.node import map_aggregate
 
 from hopcompat import _compat
-from hopcompat._compat import DataDependentOutputException, FakeTensor, FakeTensorMode
+from hopcompat._compat import DataDependentOutputException, FakeTensor, FakeTensorMode, autograd
 from hopcompat._compat.export import autograd_state
 from hopcompat._compat.layouts import estimates, set_view_bits
-from hopcompat._errors import TraceError, fail
+from hopcompat._errors import TraceError, fail, user_line
 from hopcompat._ir import layouts, slices, strided
 from hopcompat._ir.marks import Rule, marked
 from hopcompat._ir.records import Record, Size, Spec, nested, result_specs
@@ -62,6 +63,7 @@ class Recorder(FakeTensorMode):
         self._hoist = hoist
         self._nodes: dict[int, tuple[Tensor, Node]] = {}
         self._owners: dict[int, Tensor] = {}  # by storage, the tensor that the others are views of
+        self._lines: dict[int | None, str] = {}  # by the number of an autograd node
         self._overwritten: Tensor | None = None
         self.paused = False  # while a fake kernel runs, whose own calls are no part of the graph
 
@@ -232,6 +234,13 @@ class Recorder(FakeTensorMode):
                 )
             return strided.read(owner, window) if values is None else strided.write(owner, window, values)
 
+    def _line(self) -> str:
+        """The user's, for the call that is being made. In backward it is that of the call that is differentiated."""
+        if (number := autograd.running_node()) in self._lines:
+            return self._lines[number]
+        self._lines.setdefault(autograd.newest_node(), line := sys.intern(user_line()))
+        return line
+
     def _emit(self, func: Any, args: Any, kwargs: Any) -> Node:
         def load(value: Any) -> Any:
             if isinstance(value, Tensor):
@@ -240,7 +249,7 @@ class Recorder(FakeTensorMode):
 
         loaded: Any = map_aggregate((tuple(args), kwargs), load)
         node = self.graph.create_node("call_function", func, loaded[0], loaded[1], name=func.overloadpacket.__name__)
-        node.meta["origin"] = object()
+        node.meta["origin"], node.meta["line"] = object(), self._line()
         node.meta["autograd"] = autograd_state()
         if orders := layouts.noted(func, args, kwargs):
             node.meta["orders"] = orders

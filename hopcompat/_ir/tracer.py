@@ -73,6 +73,11 @@ def current() -> Tracer | None:
     return _thread.tracer
 
 
+def anomaly_mode_off() -> contextlib.AbstractContextManager[object]:
+    """It looks for NaN in every gradient, which fails on a trace's tensors and would cut validation short."""
+    return torch.autograd.set_detect_anomaly(False) if torch.is_anomaly_enabled() else contextlib.nullcontext()
+
+
 def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
     """Map over the tensors in an operator's arguments."""
     if isinstance(value, Tensor):
@@ -102,6 +107,7 @@ class Tracer:
             stack.enter_context(_compat.outer_modes_off())
             stack.enter_context(_compat.func_transforms_off())
             stack.enter_context(_compat.saved_tensor_hooks_off())
+            stack.enter_context(anomaly_mode_off())
             stack.enter_context(torch.inference_mode(False))
             stack.enter_context(torch.set_grad_enabled(grad_enabled))
             stack.enter_context(self.recorder)

@@ -82,7 +82,8 @@ class Steps:
         rest = replace(self, carry=self.carry.following(first[0]), peeling=peeling)
         if _compat.is_exporting() and not isinstance(rows[0].shape[0], int):
             return rest.of_any_length(rows, [first[1]])
-        final, ys = rest.over([row[1:] for row in rows])
+        with _context.setting(trips_before=peeling.count):
+            final, ys = rest.over([row[1:] for row in rows])
         return final, _joined(first[1], ys, _prepended)
 
     def of_any_length(self, rows: list[Tensor], heads: list[Tree]) -> tuple[Tree, Tree]:

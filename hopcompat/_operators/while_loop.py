@@ -238,7 +238,8 @@ class While:
 
     def _rest(self, parts: tuple[Tree, ...], peeling: Peeling) -> tuple[Tree, ...]:
         carry = self.carry.following(parts)
-        return replace(self, carry=carry, peeling=peeling, done=self.done + 1, answer=None).run()
+        with _context.setting(trips_before=self.done + 1):
+            return replace(self, carry=carry, peeling=peeling, done=self.done + 1, answer=None).run()
 
     def _after_test(self, test: Peeled) -> tuple[Tree, ...]:
         """Only the first test has run. Where its answer is not known yet, both outcomes must have one type."""

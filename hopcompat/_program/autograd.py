@@ -14,12 +14,13 @@ from torch import Tensor
 from hopcompat import _backends, _compat
 from hopcompat._backends import copies
 from hopcompat._compat import autograd, transforms
+from hopcompat._context import switches
 from hopcompat._errors import GradientError, fail, user_line
 from hopcompat._ir import tracer
 from hopcompat._ir.evaluate import evaluate
 from hopcompat._ir.records import Branch, Count, Spec
-from hopcompat._ir.sizes import resolved_size, symbols_in
-from hopcompat._program import absence, lists, observed, transform_levels
+from hopcompat._ir.sizes import Symbols, resolved_size, symbols_in
+from hopcompat._program import absence, anomaly, lists, observed, transform_levels
 from hopcompat._program.absence import Gradients
 from hopcompat._program.program import Input, Part
 from hopcompat._program.transformed import Operation, calling
@@ -49,6 +50,10 @@ class Runner(Protocol):
     def reads_memory(self) -> bool:
         """Whether it only reads its tensors' memory, so that their autograd history makes no difference."""
 
+    @property
+    def symbols(self) -> Symbols:
+        """The values that the part's symbols have in this call."""
+
     def forward(self, operands: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
         """The record's results, and what backward needs beside the operands."""
 
@@ -68,6 +73,10 @@ class Uncompiled:
 
     part: Part
     reads_memory = False
+
+    @property
+    def symbols(self) -> Symbols:
+        return {}
 
     def forward(self, operands: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
         plan = self.part.plan
@@ -120,11 +129,13 @@ def run_with_gradients(
     state = {given: [tensors[position] for position in given.sources] for given in part.backward_state}
     if state and (session := current_session()) is not None:  # No mode would swap them in backward.
         state = {given: [*map(session.lift, held)] for given, held in state.items()}
-    run = _Run(part, runner, length, user_line(), state)
+    run = _Run(part, runner, length, user_line(), state, switches.trips_before)
     if not _compat.runs_for_real():
         return list(Lowered.apply(run, *operands))
     results = list(autograd.apply(Lowered, run, *operands))
     observed.watch(part, results, run.line)
+    if torch.is_anomaly_enabled() and anomaly.is_on():
+        anomaly.check_forward(part, runner.symbols, operands, results, run.first_trip)
     return results
 
 
@@ -145,6 +156,7 @@ class _Run:
     length: Count
     line: str
     state: dict[Input, list[Tensor]]  # what backward writes: one tensor, or one for each layer
+    first_trip: int  # how many trips of the user's loop have run before
 
 
 class Lowered(torch.autograd.Function):
@@ -171,7 +183,10 @@ class Lowered(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *cotangents: Tensor | None) -> tuple[Tensor | None, ...]:
-        return None, *_compat.without_dynamo(_backward, ctx, cotangents)
+        if not _compat.is_profiling():
+            return None, *_compat.without_dynamo(_backward, ctx, cotangents)
+        with _compat.profiled(f"hopcompat: the backward of {ctx.run.part.title}"):
+            return None, *_compat.without_dynamo(_backward, ctx, cotangents)
 
 
 _compat.never_a_frame(Lowered.backward)
@@ -192,8 +207,12 @@ def _backward(ctx: Any, cotangents: Sequence[Tensor | None]) -> Optionals:
     is_batched = any([transforms.is_legacy_batched(cotangent) for cotangent in given if cotangent is not None])
     # A body may take a gradient through an earlier loop, whose compiled code cannot be traced.
     is_traced_anew = tracer.current() is not None and not isinstance(run.runner, Uncompiled)
+
+    def all_operands() -> list[Tensor]:
+        return [_unchanged(run, *others[i]) if i in others else saved[i] for i in range(ctx.count)]
+
     if torch.is_grad_enabled() or _compat.is_transformed() or is_batched or is_traced_anew:
-        operands = [_unchanged(run, *others[i]) if i in others else saved[i] for i in range(ctx.count)]
+        operands: Any = all_operands()
         gradients = transform_levels.gradients(run.runner.operation(operands), needed, operands, given)
         return absence.delivered(ctx, gradients, needed, ctx.hooks)
     assert run.part.plan is not None
@@ -207,6 +226,9 @@ def _backward(ctx: Any, cotangents: Sequence[Tensor | None]) -> Optionals:
     checks_items = run.part.has_items and lists.has_absent_rows()
     arguments = Given(operands, list(saved[ctx.count :]), given, checks_items)
     gradients = run.runner.backward(arguments, run.length)
+    if torch.is_anomaly_enabled() and anomaly.is_on():
+        found = [value for value, is_needed in zip(gradients.values, needed) if is_needed]
+        anomaly.check_backward(run.part, run.runner.symbols, all_operands, given, found, run.first_trip)
     for target, state in run.state.items():
         if (new := gradients.values[ctx.count - len(run.part.inputs) + run.part.inputs.index(target)]) is not None:
             for tensor, value in zip(state, new.unbind() if target.role is Role.LAYER else [new]):

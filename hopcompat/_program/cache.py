@@ -14,7 +14,7 @@ from types import CodeType
 import torch
 from torch import Tensor
 
-from hopcompat import _compat
+from hopcompat import _compat, _reporting
 from hopcompat._backends.compilers import Compiler, interpreted
 from hopcompat._call import Call, Request, Tree
 from hopcompat._context import switches
@@ -26,10 +26,10 @@ from hopcompat._program.autograd import Runner
 from hopcompat._program.compiled import Bound, CompiledPart
 from hopcompat._program.direct import Direct
 from hopcompat._program.execute import execute
-from hopcompat._program.guard import Guard, Match, Unguardable, make_guard
+from hopcompat._program.guard import Difference, Guard, Match, Unguardable, make_guard
 from hopcompat._program.program import Program
 from hopcompat._program.sizes import Floats, History, Sizes
-from hopcompat._program.stage import stage
+from hopcompat._program.stage import stage, title_of
 from hopcompat._program.validation import Inconclusive, Mismatch, Validation
 from hopcompat._state import footprint
 from hopcompat._state.snapshot import Change, Snapshot
@@ -69,6 +69,12 @@ class _Entry:
         return match.sizes != self.validation.sizes and self.validation.is_due(match.sizes)
 
     def run(self, match: Match, runners: Sequence[Runner] = ()) -> tuple[list[Tensor], Tree]:
+        if _compat.is_profiling() and self.program.parts:
+            with _compat.profiled(f"hopcompat: {self.program.parts[-1].title}"):
+                return self._run(match, runners)
+        return self._run(match, runners) if self.direct is None or runners else self.direct.run(*match)
+
+    def _run(self, match: Match, runners: Sequence[Runner]) -> tuple[list[Tensor], Tree]:
         if self.direct is not None and not runners:
             return self.direct.run(*match)
         results = execute(self.program, match.arguments, runners or [Bound(part, match.sizes) for part in self.parts])
@@ -97,6 +103,13 @@ class _Site:
                 return entry, match
             reasons.append(match if isinstance(match, str) else "a size")
         return reasons[0] if reasons else ""
+
+    def difference(self, given: tuple[object, ...]) -> str:
+        """How a call differs from that of the program that ran last, with both values."""
+        found = (entry := self.entries[0]).guard(given)
+        if isinstance(found, str):
+            return str(found.sentence()) if isinstance(found, Difference) else f"{found} has changed"
+        return f"its sizes were {entry.validation.sizes} and are now {found.sizes}, which that program does not take"
 
     def put_first(self, entry: _Entry) -> None:
         if entry not in self.entries[:1]:
@@ -189,6 +202,8 @@ class Programs:
                 found[0].build(self._compiler)
             return found
         call = request.build()
+        if site.entries and _reporting.is_logging():
+            _reporting.log(f"{title_of(call)} needs a new program, since {site.difference(request.given)}.")
         # One call may need many, as for layers of different widths that share a body.
         unused = [entry.born for entry in site.entries if not entry.is_reused]
         is_wasted = sum(born < self.calls for born in unused) >= MOST_UNUSED or len(unused) >= MOST_PROGRAMS

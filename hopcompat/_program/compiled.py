@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import chain
 
 import torch
 from torch import Tensor
 from torch.fx import Graph
 
+from hopcompat import _reporting
 from hopcompat._backends import cpp
 from hopcompat._backends.compilers import Code, Compiler, interpreted
 from hopcompat._ir.passes import select
@@ -83,14 +84,14 @@ class CompiledPart:
         count = len(given.operands)
         return Gradients([found.get(position) for position in range(count)], found.get(count), function.places)
 
-    def resolved(self, sizes: tuple[int, ...], size: Count) -> int:
-        return resolved_size(dict(zip(self._sizes.symbols, sizes)), size)
+    def symbols(self, sizes: tuple[int, ...]) -> Symbols:
+        return dict(zip(self._sizes.symbols, sizes))
 
     def operation(self, sizes: tuple[int, ...], operands: Sequence[Tensor]) -> Operation:
         """There is one for each value of the sizes in the step. A scan's length stays open."""
         key = tuple([sizes[position] for position in self._sizes_in_step])
         if (found := self._operations.get(key)) is None:
-            found = self._new_operation(dict(zip(self._sizes.symbols, sizes)), [*map(Spec.of, operands)])
+            found = self._new_operation(self.symbols(sizes), [*map(Spec.of, operands)])
             self._operations = dict([*self._operations.items(), (key, found)][-_MOST_SIZES:])
         return found
 
@@ -110,7 +111,8 @@ class CompiledPart:
             rows = length.sizes.symbol(specs[record.carries].shape[0])
             for i in range(record.carries, record.carries + record.xs):
                 specs[i] = specs[i]._replace(shape=(rows, *specs[i].shape[1:]))
-        return Operation(lambda: calling(record, specs), self._compiler, length)
+        compiler = partial(_reported, self._compiler, f"a transform of {self._part.title}")
+        return Operation(lambda: calling(record, specs), compiler, length)
 
     def whole_backward(self) -> Graph:
         """The graph for a loss that uses every result."""
@@ -124,18 +126,26 @@ class CompiledPart:
         specs = [like if flag else None for like, flag in zip([*self._specs, *made[count:], *made[:count]], present)]
         with self._sizes.compiling(), torch.no_grad():
             graph, places = self._traced.backward_graph(specs, self._length, checks_items, has_flags=True)
-            return self._compile(graph, places)
+            return self._compile(graph, places, f"the backward of {self._part.title}")
 
     def _compile_forward(self) -> _Function:
         with self._sizes.compiling(), torch.no_grad():
             (graph,), _ = trace_pure([lambda operands: [*chain(*self._traced.forward(operands))]], self._specs)
-            return self._compile(graph, {})
+            is_test = isinstance(self._part.record, Branch) and self._part.title.startswith("`while_loop`")
+            return self._compile(graph, {}, f"{'the first test of ' * is_test}{self._part.title}")
 
-    def _compile(self, graph: Graph, places: dict[int, int | slice]) -> _Function:
+    def _compile(self, graph: Graph, places: dict[int, int | slice], subject: str) -> _Function:
         if len(present := positions(outputs(graph))) < len(outputs(graph)):
             graph = select(graph, range(len(inputs(graph))), present)
-        code = self._compiler(graph, self._sizes.symbols)
+        code = _reported(self._compiler, subject, graph, self._sizes.symbols)
         return _Function(graph, code, present, places, cpp.code_of(graph) is not None)
+
+
+def _reported(compiler: Compiler, subject: str, graph: Graph, symbols: Symbols) -> Code:
+    if compiler is interpreted:
+        return compiler(graph, symbols)
+    with _reporting.step("compiling", "Compiled", subject):
+        return compiler(graph, symbols)
 
 
 @dataclass
@@ -159,4 +169,8 @@ class Bound:
         return self.part.operation(self.sizes, operands)
 
     def resolved(self, size: Count, operands: Sequence[Tensor]) -> Count:
-        return self.part.resolved(self.sizes, size)
+        return resolved_size(self.symbols, size)
+
+    @property
+    def symbols(self) -> Symbols:
+        return self.part.symbols(self.sizes)

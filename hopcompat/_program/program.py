@@ -8,6 +8,7 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from torch import Tensor
+from torch.fx import Graph
 
 from hopcompat._call import Tree
 from hopcompat._ir.layouts import Order, in_order
@@ -59,6 +60,8 @@ class Part:
     failure: Exception | None  # what the body's own backward raised. As in a Python loop, only backward raises it.
     marked: Callable[[], Record]  # the record with marks, from which every other derivative comes
     is_transformed: bool  # whether it was staged under a transform or a forward-mode level. If so it has no plan.
+    title: str  # in a log or a profile: the operator and the user's line
+    vjps: tuple[Graph, ...]  # the derivative of each of the record's graphs, if it has a plan
     orders: tuple[Order | None, ...] = ()  # in memory, of the results that are not contiguous in Python
     padding: Padding | None = None  # if sizes vary
     items: frozenset[int] = frozenset()  # the positions of the inputs whose rows stand for the items of a list

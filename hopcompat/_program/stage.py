@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from hopcompat import _compat, _context
+from hopcompat import _compat, _context, _reporting
 from hopcompat._call import Call, Tree
 from hopcompat._errors import user_line
 from hopcompat._ir import cotangents, tracer
@@ -73,7 +73,8 @@ def stage(call: Call, names: dict[int, str] | None = None, sizes: Sizes | None =
     If the first trip changes a type, the program is that trip alone.
     """
     known = sizes or Sizes()
-    with _context.beneath_transforms(), outer_graph.noting() as readings:
+    step = _reporting.step("tracing", "Traced", title_of(call))
+    with step, _context.beneath_transforms(), outer_graph.noting() as readings:
         found = _captured(call, names, known, may_open=sizes is not None and sizes.may_open)
         with known.tracing():
             cutter = _Cutter(found.call, found.captured, is_compiled=sizes is not None)
@@ -82,6 +83,10 @@ def stage(call: Call, names: dict[int, str] | None = None, sizes: Sizes | None =
     objects, finish = found.call.ending or ((), None)
     arguments = Arguments(cutter.tensors, found.places, objects)
     return Staged(replace(program, finish=finish), arguments, found.touched, call.xs, found.call.length, readings)
+
+
+def title_of(call: Call) -> str:
+    return f"`{call.label}` at {call.line or user_line()}"
 
 
 def _captured(call: Call, names: dict[int, str] | None, sizes: Sizes, may_open: bool = False) -> Settled:
@@ -192,7 +197,7 @@ class _Cutter:
             if repeats
             else Branch(graphs)
         )
-        plan, has_items = None, False
+        plan, has_items, vjps = None, False, []
         if differentiable and not _context.switches.transformed:
             # On XLA, memory is scarcer than time.
             keeps_more = self._is_compiled and all(variable.spec.device.type != "xla" for variable in inputs)
@@ -211,6 +216,8 @@ class _Cutter:
             failure=next((trace.failure for trace in traces if trace.failure is not None), None),
             marked=marked_record(record, [trace.marked(inputs, outputs) for trace in traces]),
             is_transformed=_context.switches.transformed,
+            title=title_of(call),
+            vjps=tuple(vjps),
             orders=result_layouts.orders(traces, outputs, repeats, call.fills_lists),
             padding=None
             if (padded := self._captured.padded) is None or not reports

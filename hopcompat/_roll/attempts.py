@@ -224,7 +224,8 @@ class Attempt:
             loop = While("while_loop", counting.goes_on, counting, counting, state, device, Peeling.none())
             loop.references = functools.partial(step.references, carry)
             loop.most_trips = count - self.done if type(count) in (int, torch.SymInt) else None
-            outcome = loop.stretch()
+            with _context.setting(trips_before=self.done):
+                outcome = loop.stretch()
         if not isinstance(outcome, While):
             self._finish(trip, outcome[0])
             return False
@@ -288,7 +289,8 @@ class Attempt:
             read = [part for part in (self._sequence, *(part.rows for part in found.values())) if part.are_items]
             is_plain = step is trip and not read and self._listens
             signature, bases = trip.signature(carry, rows) if is_plain else None, [p.base for p in found.values()]
-            with _context.setting(copied=listed.copied([source for part in read for source in part.sources])):
+            copied = listed.copied([source for part in read for source in part.sources])
+            with _context.setting(copied=copied, trips_before=self.done):
                 final, outputs = scan(step, self._body, carry, rows, step.references, bool(read), signature, bases)
         self._finish(trip, {**final, **written}, is_last)
         is_whole = not (self.done or self._plan.bounds_index) and self._plan.has_slices

@@ -254,6 +254,7 @@ class _Loop:
     def _may_start_from_zeros(self) -> bool:
         """The proof takes more traces, which pay only for a program that is kept."""
         is_kept = _compat.is_exporting() or (_context.switches.programs is not None and _compat.runs_for_real())
+        is_kept |= outcomes.current.outcomes is not None and outcomes.current.is_tracing_all  # as `explain` foresees
         is_scan = self._site.going is None and type(self._sequence.count) in (int, torch.SymInt)
         return is_kept and is_scan and not outcomes.current.in_trip
 

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import functools
-import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch.fx import Graph
+from torch.fx import Graph, Node
 
 from hopcompat import _context
 from hopcompat._call import Call
@@ -48,14 +47,16 @@ class Site:
     runs_as: str = ""  # under `hopcompat.compile`: "C++", "Inductor" or "XLA". A nested site is part of its outermost.
     torch_calls: tuple[str, ...] = ()  # the operators that the C++ hands to torch, forward and backward
     note: str = ""
+    advice: tuple[str, ...] = ()  # what costs its time or its memory, and what to change
 
     def names(self, role: str) -> list[str]:
+        """Those of its tensors with this role: "carry", "xs", "written", "rebound" or "read"."""
         return [item.name for item in self.items if item.role == role]
 
     @property
     def title(self) -> str:
         return (
-            f"{self.operator} at {_short(self.line)}{f', nested {self.depth} deep' if self.depth else ''}: "
+            f"{self.operator} at {table.short(self.line)}{f', nested {self.depth} deep' if self.depth else ''}: "
             f"{self.carried_bytes:,} bytes carried, {self.saved_bytes:,} saved for backward"
             f"{f'. Compiled, it runs as {self.runs_as}' if self.runs_as else ''}"
             f"{', and calls torch for ' if self.torch_calls else ''}{', '.join(self.torch_calls)}"
@@ -65,13 +66,15 @@ class Site:
     def rows(self) -> list[list[str]]:
         rows = [["role", "name", "type", "bytes", "written by"]]
         for item in self.items:
-            writes = ", ".join(f"{operator} at {_short(line)}" for operator, line in item.writes)
+            writes = ", ".join(f"{operator} at {table.short(line)}" for operator, line in item.writes)
             rows.append([item.role, item.name, item.type, f"{item.nbytes:,}", writes])
         return rows
 
 
 @dataclass(frozen=True, repr=False)
 class Explanation:
+    """What `explain` returns. Print it, or read its `sites`, and the Python `loops` of a rolled function."""
+
     sites: list[Site]
     note: str = ""
     loops: list[outcomes.Outcome] = field(default_factory=list)  # each Python loop that `roll` met
@@ -81,9 +84,14 @@ class Explanation:
         return "\n\n".join(f"{site.title}\n{graph}" for site in self.sites for graph in site.graphs)
 
     def _tables(self) -> list[tuple[str, list[list[str]]]]:
-        rows = [[o.kind, _short(o.line), o.operator or "stays Python", o.detail.partition("\n")[0]] for o in self.loops]
+        rows = [
+            [o.kind, table.short(o.line), o.operator or "stays Python", o.detail.partition("\n")[0]] for o in self.loops
+        ]
         loops = [("Python loops", [["loop", "at", "becomes", "note"], *rows])] if rows else []
-        return loops + [(site.title, site.rows()) for site in self.sites]
+        for site in self.sites:
+            loops.append((site.title, site.rows()))
+            loops += [("What costs time or memory there:", [[text] for text in site.advice])] * bool(site.advice)
+        return loops
 
     def __repr__(self) -> str:
         parts = [f"{title}\n{table.as_text(rows)}" for title, rows in self._tables()] or ["No loop or branch."]
@@ -98,6 +106,9 @@ class Explanation:
 
 def explain(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Explanation:
     """Trace `fn(*args, **kwargs)` and describe its loops and branches. No tensor or object changes.
+
+    For each it lists what is carried, written and read, what `hopcompat.compile` would make of it, and what would cost
+    time there. For a function from `roll` it also lists every Python loop, with the cause if that stays Python.
 
     A body that cannot be lowered raises the `HopCompatError` that says why, also where `torch.compile` would hide it.
     If a rolled function needs values to get further, it runs for real, and what it changes is put back.
@@ -183,6 +194,7 @@ def _run(call: Callable[[], object], closure: Snapshot) -> list[Lowering]:
 
 
 def _sites(lowering: Lowering, depth: int, names: dict[int, str]) -> Iterator[Site]:
+    from hopcompat._tools.advice import advice
     from hopcompat._trace.variables import Role
 
     call, traces = lowering.call, lowering.captured.traces
@@ -204,15 +216,21 @@ def _sites(lowering: Lowering, depth: int, names: dict[int, str]) -> Iterator[Si
     saved = 0 if lowering.plan is None else lowering.plan.saved_bytes(call.trips)
     label = f"{call.label}'s first trip" if call.kind == "trip" else call.label
     note = call.note if call.cause is None else f"It is peeled: {call.cause.splitlines()[0].removesuffix('.')}"
-    runs_as, torch_calls = ("", ()) if depth else _how(lowering)
-    yield Site(label, lowering.line, depth, items, carried, saved, lowering.record.graphs, runs_as, torch_calls, note)
+    runs_as, calls = ("", []) if depth else _how(lowering)
+    how = (
+        runs_as,
+        tuple(sorted({str(node.target) for node in calls})),
+        note,
+        () if depth else advice(lowering, calls, saved),
+    )
+    yield Site(label, lowering.line, depth, items, carried, saved, lowering.record.graphs, *how)
     for trace in traces:
         for inner in trace.inner:
             yield from _sites(inner, depth + 1, names)
 
 
-def _how(lowering: Lowering) -> tuple[str, tuple[str, ...]]:
-    """What would run the site, and the operators that it would leave to torch. Nothing is compiled."""
+def _how(lowering: Lowering) -> tuple[str, list[Node]]:
+    """What would run the site, and the calls that it would leave to torch. Nothing is compiled."""
     from hopcompat._backends import cpp
     from hopcompat._backends.compilers import Fastest, interpreted
     from hopcompat._ir.sizes import scopes_in
@@ -223,12 +241,8 @@ def _how(lowering: Lowering) -> tuple[str, tuple[str, ...]]:
     call, sizes = lowering.call, Sizes(shapes=local[0].node.shape_env if local else None)
     part = CompiledPart(lowering.part, call.index_device, sizes, call.trips, interpreted)
     if (choice := Fastest({}).choice(part.forward_graph)) != "C++":
-        return choice, ()
+        return choice, []
     has_backward = lowering.plan is not None and lowering.part.failure is None
     graphs = [part.forward_graph, *([part.whole_backward()] if has_backward else [])]
     with sizes.compiling():
-        return choice, tuple(sorted({name for graph in graphs for name in cpp.torch_calls(graph)}))
-
-
-def _short(line: str) -> str:
-    return line.removeprefix(os.getcwd() + os.sep)
+        return choice, [node for graph in graphs for node in cpp.torch_calls(graph)]

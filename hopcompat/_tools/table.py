@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import html
+import os
 from collections.abc import Sequence
 
 
@@ -17,3 +18,8 @@ def as_html(caption: str, rows: Sequence[Sequence[str]]) -> str:
 
     lines = [line(rows[0], "th"), *(line(row, "td") for row in rows[1:])]
     return f"<table><caption>{html.escape(caption)}</caption>{''.join(lines)}</table>"
+
+
+def short(line: str) -> str:
+    """A `file:line`, from the working directory."""
+    return line.removeprefix(os.getcwd() + os.sep)

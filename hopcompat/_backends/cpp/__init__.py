@@ -10,14 +10,15 @@ import weakref
 from collections.abc import Sequence
 
 import sympy
-from torch.fx import Graph
+from torch.fx import Graph, Node
 from torch.fx.node import map_aggregate
 
 from hopcompat import _compat
 from hopcompat._backends.cpp import toolchain
 from hopcompat._backends.cpp.code import Code
-from hopcompat._backends.cpp.compiled import Compiled, call_names
+from hopcompat._backends.cpp.compiled import Compiled
 from hopcompat._backends.cpp.decompose import decomposed
+from hopcompat._backends.cpp.expressions import Unwritable
 from hopcompat._backends.cpp.graphs import write_graph
 from hopcompat._backends.cpp.records import write_record
 from hopcompat._backends.cpp.rules.convolutions import images
@@ -28,7 +29,7 @@ from hopcompat._ir.records import Branch, Size, all_nodes, inputs, outputs, spec
 from hopcompat._ir.sizes import is_unknown
 from hopcompat._state import collector
 
-__all__ = ["Compiled", "code_of", "compile_graph", "suits", "torch_calls"]
+__all__ = ["Compiled", "Unwritable", "code_of", "compile_graph", "suits", "torch_calls"]
 
 _code: weakref.WeakKeyDictionary[Graph, weakref.ref[Compiled]] = weakref.WeakKeyDictionary()
 
@@ -48,9 +49,9 @@ def code_of(graph: Graph) -> Compiled | None:
     return _code[graph]() if graph in _code else None
 
 
-def torch_calls(graph: Graph) -> list[str]:
-    """The operators that the compiled code would call in torch."""
-    return call_names(_written(graph)[0])
+def torch_calls(graph: Graph) -> list[Node]:
+    """The calls that the compiled code would hand to torch."""
+    return [call.node for call in _written(graph)[0].calls]
 
 
 def suits(graph: Graph) -> bool:

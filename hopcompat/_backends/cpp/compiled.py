@@ -61,7 +61,7 @@ class Compiled:
     ) -> None:
         self._entry, self._errors = _ENTRY(("run", library)), code.errors
         self._pack = struct.Struct(f"{6 + len(code.dims.given) + len(operands) + len(results)}q").pack
-        self.torch_calls = call_names(code)
+        self.torch_calls = list(dict.fromkeys(str(call.node.target) for call in code.calls))
         dims, calls = code.dims, code.calls
 
         @lru_cache(maxsize=256)
@@ -107,10 +107,6 @@ class Compiled:
             error, message = self._errors[status - 1]
             raise error(message)
         return results
-
-
-def call_names(code: Code) -> list[str]:
-    return list(dict.fromkeys(str(call.node.target) for call in code.calls))
 
 
 def _plain(tensor: Tensor, shape: tuple[int, ...], _: object, dtype: torch.dtype) -> Tensor:

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import torch
 
+from hopcompat._program.guard.differences import Difference
 from hopcompat._program.guard.source import Guard, Match, Source, Unguardable
 from hopcompat._program.guard.tensors import Tensors
 from hopcompat._program.guard.walk import Walk
@@ -17,7 +18,7 @@ from hopcompat._program.stage import Staged
 from hopcompat._state import footprint
 from hopcompat._state.footprint import Footprint
 
-__all__ = ["Guard", "Match", "Unguardable", "footprint", "make_guard"]
+__all__ = ["Difference", "Guard", "Match", "Unguardable", "footprint", "make_guard"]
 
 Places = set[tuple[int, object]]
 

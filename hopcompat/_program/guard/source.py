@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from hopcompat._ir.records import Count
 from hopcompat._program.guard import comparisons
+from hopcompat._program.guard.differences import Difference, kept
 from hopcompat._program.program import Arguments
 from hopcompat._program.sizes import Sizes, layout
 from hopcompat._state import paths
@@ -33,7 +34,12 @@ class Source:
         self._sizes = sizes
         self._lines: list[str] = []
         self._names: list[str] = []  # of what each line looks at
-        self._constants: dict[str, object] = {**vars(paths), **vars(comparisons), "layout": layout}
+        self._constants: dict[str, object] = {
+            **vars(paths),
+            **vars(comparisons),
+            "layout": layout,
+            "difference": Difference.of,
+        }
         self._variables: dict[int, tuple[str, object]] = {}  # by id; the object is held so that it stays its own
         self._distinct: dict[str, None] = {}
         self._symbols: set[int] = set()
@@ -42,8 +48,11 @@ class Source:
         self._constants[name := f"c{len(self._constants)}"] = value
         return name
 
-    def require(self, condition: str, name: str) -> None:
-        self._add(f"if not ({condition}): return names[{len(self._lines)}]", name)
+    def require(self, condition: str, name: str, values: tuple[object, str] | None = None) -> None:
+        """`values` are the present one, and the code for that of a later call."""
+        found = f"names[{len(self._lines)}]"
+        found = found if values is None else f"difference({found}, {self.constant(values[0])}, {values[1]})"
+        self._add(f"if not ({condition}): return {found}", name)
 
     @contextlib.contextmanager
     def unless(self, condition: str, name: str) -> Iterator[None]:
@@ -56,16 +65,16 @@ class Source:
     def require_equal(self, code: str, value: object, name: str) -> None:
         constant = self.constant(value)
         if value is None or type(value) is bool:
-            self.require(f"{code} is {value}", name)
+            self.require(f"{code} is {value}", name, (value, code))
         else:
-            self.require(f"{code} is {constant} or same({code}, {constant})", name)
+            self.require(f"{code} is {constant} or same({code}, {constant})", name, (kept(value), code))
 
-    def require_size(self, code: str, size: Count, name: str) -> None:
+    def require_size(self, code: str, size: Count, name: str, values: tuple[object, str] | None = None) -> None:
         """The first place where a symbol stands gives it its value."""
         if isinstance(size, int):
-            self.require(f"{code} == {size}", name)
+            self.require(f"{code} == {size}", name, values or (size, code))
         elif (position := self._sizes.position(size)) in self._symbols:
-            self.require(f"{code} == s{position}", name)
+            self.require(f"{code} == s{position}", name, values or (size.node.hint, code))
         else:
             self._symbols.add(position)
             self._add(f"s{position} = {code}", name)

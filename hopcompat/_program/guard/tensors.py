@@ -11,6 +11,7 @@ from torch import Tensor
 from hopcompat import _compat
 from hopcompat._ir.records import Count
 from hopcompat._program.guard.comparisons import sharing
+from hopcompat._program.guard.differences import kept
 from hopcompat._program.guard.source import Source, Unguardable, listed
 from hopcompat._program.sizes import Sizes, layout
 from hopcompat._program.stage import Staged
@@ -51,6 +52,11 @@ class Tensors:
         held = [(slot, form, list(itertools.islice(operands, len(form.specs)))) for slot, form in carried]
         return {slot.place: (form, operands) for slot, form, operands in held if form.kinds}
 
+    def name_of(self, tensor: Tensor) -> str | None:
+        """What the operator calls it, if it is one of its own."""
+        tensors = self._staged.arguments.tensors
+        return next((i.name for i in self._staged.program.inputs if any(tensors[s] is tensor for s in i.sources)), None)
+
     def require_alike(self, variable: str, tensor: Tensor, name: str) -> None:
         source = self._source
         source.keep_distinct(variable)
@@ -79,33 +85,35 @@ class Tensors:
                     self._require_type(*fixed)
 
     def _require_type(self, variable: str, tensor: Tensor, name: str) -> None:
-        source = self._source
+        source, values = self._source, (kept(tensor), variable)
         device = f"{variable}.is_cpu" if tensor.is_cpu else f"{variable}.device == {source.constant(tensor.device)}"
-        source.require(f"{variable}.dtype is {source.constant(tensor.dtype)} and {device}", f"the type of `{name}`")
-        self._require_shape(variable, tensor, f"the shape or layout of `{name}`")
+        source.require(
+            f"{variable}.dtype is {source.constant(tensor.dtype)} and {device}", f"the type of `{name}`", values
+        )
+        self._require_shape(variable, tensor, f"the shape or layout of `{name}`", values)
         if id(tensor) not in self._overwritten:
             asked = f"{source.constant(_compat.tracked_layer)}({variable})" if _compat.is_transformed() else variable
-            source.require(f"{asked}.requires_grad is {_compat.requires_grad(tensor)}", f"`{name}.requires_grad`")
+            flag = _compat.requires_grad(tensor)
+            source.require_equal(f"{asked}.requires_grad", flag, f"`{name}.requires_grad`")
 
-    def _require_shape(self, variable: str, tensor: Tensor, name: str) -> None:
-        source = self._source
+    def _require_shape(self, variable: str, tensor: Tensor, name: str, values: tuple[object, str]) -> None:
+        source, require = self._source, functools.partial(self._source.require, name=name, values=values)
         shape: list[Count] = list(self._sizes.shapes.get(id(tensor), tensor.shape))
         if self._length is not None and id(tensor) in self._scanned:
             shape[0] = self._length
         if all(isinstance(size, int) for size in shape):
-            source.require(f"{variable}.shape == {tuple(shape)} and {variable}.stride() == {tensor.stride()}", name)
+            require(f"{variable}.shape == {tuple(shape)} and {variable}.stride() == {tensor.stride()}")
         else:
             actual = source.keep(f"{variable}.shape", name)
-            source.require(f"len({actual}) == {len(shape)}", name)
+            require(f"len({actual}) == {len(shape)}")
             for dim, size in enumerate(shape):
-                source.require_size(f"{actual}[{dim}]", size, name)
-            is_plain = tensor.is_contiguous()
-            source.require(
-                f"{variable}.is_contiguous()" if is_plain else f"layout({variable}) == {layout(tensor)}", name
+                source.require_size(f"{actual}[{dim}]", size, name, values)
+            require(
+                f"{variable}.is_contiguous()" if tensor.is_contiguous() else f"layout({variable}) == {layout(tensor)}"
             )
-        source.require(f"{variable}.is_neg() is {tensor.is_neg()}", name)
+        require(f"{variable}.is_neg() is {tensor.is_neg()}")
         if tensor.is_complex():
-            source.require(f"{variable}.is_conj() is {tensor.is_conj()}", name)
+            require(f"{variable}.is_conj() is {tensor.is_conj()}")
 
     def _require_graph(self, roots: list[Tensor], wanted: list[Tensor]) -> None:
         """The autograd graph that the body takes a gradient through. What that has saved gets its variables here."""

@@ -19,6 +19,7 @@ from hopcompat._compat.distributed import world
 from hopcompat._ir.records import counter_device
 from hopcompat._program.guard import comparisons
 from hopcompat._program.guard.comparisons import is_value
+from hopcompat._program.guard.differences import SETTING, Shown, kept
 from hopcompat._program.guard.source import Source, Unguardable
 from hopcompat._program.guard.tensors import Tensors
 from hopcompat._program.sizes import Sizes
@@ -50,8 +51,9 @@ class Walk:
 
     def run(self, given: tuple[object, ...]) -> None:
         source = self._source
-        for read, name in (_compat.settings, "the grad mode, autocast or a setting"), (world, "the process group"):
-            source.require(f"{source.constant(read)}() == {source.constant(read())}", name)
+        for read, name in (_compat.settings, SETTING), (world, "the rank and the number of processes"):
+            code = f"{source.constant(read)}()"
+            source.require(f"{code} == {source.constant(read())}", name, (read(), code))
         for key in self._footprint.environment:
             code = "environment()" if key is None else f"environment({source.constant(key)})"
             source.require(f"{code} == {source.constant(comparisons.environment(key))}", f"`os.environ[{key!r}]`")
@@ -115,7 +117,7 @@ class Walk:
             if id(value) in self._partial:
                 self._container(str(source.variable(value)), value, name, via)
             return
-        source.require(f"type({variable}) is {source.constant(type(value))}", label)
+        source.require(f"type({variable}) is {source.constant(type(value))}", label, (kept(value), variable))
         self._class(type(value))
         children = paths.children(value)
         self._descriptors(variable, value, name, has_others=bool(children))
@@ -228,7 +230,7 @@ class Walk:
     # Objects
 
     def _tensor(self, variable: str, tensor: Tensor, name: str) -> None:
-        self._tensors.require_alike(variable, tensor, name)
+        self._tensors.require_alike(variable, tensor, self._tensors.name_of(tensor) or name if name == _ROOT else name)
         if self._tensors.reads_grad and tensor.is_leaf:
             self._child(f"{variable}.grad", tensor.grad, f"{name}.grad")
 
@@ -266,7 +268,7 @@ class Walk:
             return
         self._partial.discard(id(value))
         if not (items := comparisons.items(value)):
-            source.require(f"not len({variable})", f"`{name}`")
+            source.require(f"not len({variable})", f"the length of `{name}`", (0, f"len({variable})"))
             return
         self._keys += items[: len(items) // 2] if isinstance(value, Mapping) else ()
         has_symbols = any(holder == id(value) for holder, _ in (*self._numbers, *self._tensors.counted))
@@ -274,7 +276,7 @@ class Walk:
             self._values(variable, value, items, f"`{name}`")
             return
         flat = variable if type(value) in (list, tuple) else source.keep(f"items({variable})", f"`{name}`")
-        source.require(f"len({flat}) == {len(items)}", f"the length of `{name}`")
+        source.require(f"len({flat}) == {len(items)}", f"the length of `{name}`", (len(value), f"len({variable})"))
         labels = items[: len(items) // 2] * 2 if isinstance(value, Mapping) else range(len(items))
         for position, (key, item) in enumerate(zip(labels, items)):
             label = f"{name}[{key!r}]" if is_value(key) and name != _ROOT else name
@@ -357,7 +359,9 @@ class Walk:
         variable = self._source.load(code, held, f"the attributes of `{name}`")
         for key in filter(is_read, list(held)) if variable else ():
             if key in _BOOKKEEPING and not held[key]:
-                self._source.require(f"not {variable}[{key!r}]", f"`{name}.{key}`")
+                self._source.require(
+                    f"not {variable}[{key!r}]", f"`{name}.{key}`", (Shown("empty"), f"{variable}[{key!r}]")
+                )
             else:
                 self._child(f"{variable}[{key!r}]", held[key], f"{name}.{key}", held, key, key if by_name else None)
         return variable

@@ -13,9 +13,11 @@ from functools import partial
 
 import torch
 
+from hopcompat import _reporting
 from hopcompat._backends.compilers import Compiler, Fastest
 from hopcompat._call import Request
 from hopcompat._context import switches
+from hopcompat._ir.host_calls import may_repeat
 from hopcompat._ir.records import Loop, Record, all_nodes
 from hopcompat._ir.sizes import resolved_size
 from hopcompat._ir.specialize import specialized_record
@@ -24,11 +26,11 @@ from hopcompat._program.compiled import Bound, CompiledPart
 from hopcompat._program.guard import Match
 from hopcompat._program.program import Part
 from hopcompat._program.sizes import Sizes
-from hopcompat._program.stage import Staged
+from hopcompat._program.stage import Staged, title_of
 from hopcompat._program.validation.code import Checked
 from hopcompat._program.validation.comparison import Mismatch
 from hopcompat._program.validation.interpreter import TRIPS
-from hopcompat._program.validation.probe import Inconclusive, Probe, may_repeat
+from hopcompat._program.validation.probe import Inconclusive, Probe
 from hopcompat._program.validation.sandbox import is_plain, validating
 from hopcompat._program.validation.trips import compare_trips
 
@@ -90,7 +92,7 @@ class Validation:
             self.may_blame_symbols = self._has_floats or len(values) > (self._length is not None and self.sizes is None)
             if self._can_run_body:
                 call = request.build()
-                with validating():
+                with _reporting.step("validating", "Validated", title_of(call)), validating():
                     compare_trips(
                         call, program, match.arguments, records, Probe(self._seconds), partial(resolved_size, values)
                     )

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
+from hopcompat import _reporting
 from hopcompat._backends import cpp
 from hopcompat._ir.records import Loop, Record, has_draws
 from hopcompat._program.compiled import Bound
@@ -39,14 +41,19 @@ class Checked(Bound):
         if code is not None and self.short_sizes is not None and isinstance(self.record, Loop):
             rows = range(self.record.carries, self.record.carries + self.record.xs)
             if not rows or len(operands[rows[0]]) > TRIPS:
-                with validating():
+                with self._validating():
                     short = [operand[:TRIPS] if i in rows else operand for i, operand in enumerate(operands)]
                     self._compare(short, self._short_run(code, short, self.short_sizes), is_short=True)
                 return super().forward(operands)
         results, saved = super().forward(operands)
-        with validating():
+        with self._validating():
             self._compare(operands, results, is_short=False)
         return results, saved
+
+    @contextlib.contextmanager
+    def _validating(self) -> Iterator[None]:
+        with _reporting.step("validating", "Validated", f"the code of {self.source.title}"), validating():
+            yield
 
     def _short_run(self, code: cpp.Compiled, operands: list[Tensor], sizes: tuple[int, ...]) -> list[Tensor]:
         probe = Probe(self.seconds)

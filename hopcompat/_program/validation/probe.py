@@ -13,14 +13,13 @@ import torch
 from torch import Tensor
 
 from hopcompat import _compat
-from hopcompat._ir.host_calls import is_host_call
+from hopcompat._ir.host_calls import may_repeat
 from hopcompat._state.footprint import unwatched
 from hopcompat._trace.randomness.generator import default_generators
 
 aten = torch.ops.aten
 
 _SECONDS_OF_A_CALL = 5e-5  # what Python adds to a kernel
-_PURE_NAMESPACES = ("aten", "prim", "prims", "quantized", "profiler")
 _UNINITIALIZED = ("empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided")
 # How far noise moves a number: some tens of rounding errors, or a few where these are large
 _NOISE = {torch.float64: 2.0**-44, torch.float32: 2.0**-18, torch.float16: 2.0**-8, torch.bfloat16: 2.0**-6}
@@ -36,12 +35,6 @@ class ForeignWrite(BaseException):
 
     def __init__(self, tensor: Tensor) -> None:
         self.storage = _compat.storage_of(tensor)
-
-
-def may_repeat(operator: object) -> bool:
-    """Whether one more call of it is harmless. A collective or a custom operator may act on the world."""
-    is_pure = getattr(operator, "namespace", "aten") in _PURE_NAMESPACES and str(operator) != "aten._print.default"
-    return is_pure or is_host_call(operator)
 
 
 @dataclass

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from hopcompat import _compat, _context
-from hopcompat._ir.tracer import lock, map_tensors
+from hopcompat._ir.tracer import anomaly_mode_off, lock, map_tensors
 from hopcompat._program.validation.comparison import Mismatch
 from hopcompat._program.validation.probe import ForeignWrite, Inconclusive, Probe
 from hopcompat._state import footprint, function_modes, paths
@@ -42,8 +42,9 @@ def validating() -> Iterator[None]:
     Only a mismatch gets out. After any other failure, such as a lack of memory, the real call has its own try.
     """
     try:
-        with lock, _compat.outer_modes_off(), _compat.saved_tensor_hooks_off(), _context.setting(is_validating=True):
-            yield
+        with lock, _compat.outer_modes_off(), _compat.saved_tensor_hooks_off(), anomaly_mode_off():
+            with _context.setting(is_validating=True):
+                yield
     except Mismatch:
         raise
     except (Exception, Inconclusive, ForeignWrite):

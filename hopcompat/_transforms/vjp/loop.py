@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -23,17 +23,19 @@ from hopcompat._transforms.vjp.presence import without_cotangents
 from hopcompat._transforms.vjp.residuals import Residuals, residuals
 
 Gradients = list[Tensor | None]
+Evaluate = Callable[[Graph, Gradients], list[Any]]
 
+_evaluate: Evaluate = partial(evaluate, run=run)
 _SEGMENTS = (64, 16)  # trips
 _MOST_SEGMENT_BYTES = 2**22  # for all the states in one
 
 
-class _Pullback:
+class Pullback:
     """One trip backward, for the cotangents that were given. Its carry is their values, then the constants' sums."""
 
-    def __init__(self, loop: Loop, vjp: Graph, cotangents: Sequence[Tensor | None]) -> None:
-        """`vjp` may take saved values between the step's inputs and the cotangents."""
-        self._loop, self._cotangents = loop, cotangents
+    def __init__(self, loop: Loop, vjp: Graph, cotangents: Sequence[Tensor | None], call: Evaluate = _evaluate) -> None:
+        """`vjp` may take saved values between the step's inputs and the cotangents. `call` runs it."""
+        self._loop, self._cotangents, self._call = loop, cotangents, call
         self._specs = [spec(node) for node in inputs(loop.step)]
         live = {i for i, cotangent in enumerate(cotangents) if cotangent is not None}
         while True:
@@ -57,7 +59,7 @@ class _Pullback:
         for i, cotangent in zip(self._carries, carry):
             cotangents[i] = cotangent
         cotangents += [None if ys is None else row(ys, trip) for ys in self._cotangents[self._loop.carries :]]
-        found = evaluate(self._vjp, [*arguments, *cotangents], run)
+        found = self._call(self._vjp, [*arguments, *cotangents])
         flowing = [absent(self._specs[i].zeros()) if found[i] is None else found[i] for i in self._carries]
         sums = [total + found[i] for i, total in zip(self._constants, carry[len(self._carries) :])]
         return flowing + sums + [found[i] for i in self._xs]
@@ -107,7 +109,7 @@ class Stacked:
         return values[: len(results)], [values[i].clone() for i in self._following] + values[len(results) :]
 
     def backward(self, operands: Sequence[Any], saved: Tensors, cotangents: Gradients, length: Count) -> Gradients:
-        pullback, count = _Pullback(self._loop, self._vjp, cotangents), len(self._following)
+        pullback, count = Pullback(self._loop, self._vjp, cotangents), len(self._following)
 
         def step(carry: Tensors, x: Tensors) -> Tensors:
             rows = [row(stack, x[0]) for stack in saved[count:]]
@@ -164,7 +166,7 @@ class Checkpointed:
         return values[:n] + values[len(start) :], values[n : n + 2] + values[n + 4 : len(start)]
 
     def backward(self, operands: Sequence[Any], saved: Tensors, cotangents: Gradients, length: Count) -> Gradients:
-        pullback = _Pullback(self._loop, self._vjp, cotangents)
+        pullback = Pullback(self._loop, self._vjp, cotangents)
         trips, books = saved[0], saved[1:]
 
         def step(carry: Tensors, x: Tensors) -> Tensors:
@@ -187,7 +189,7 @@ class Checkpointed:
         return pullback.finish(results[len(books) :])
 
     def _reverse_segment(
-        self, operands: Sequence[Any], pullback: _Pullback, last: Tensor, books: Tensors, carry: Tensors
+        self, operands: Sequence[Any], pullback: Pullback, last: Tensor, books: Tensors, carry: Tensors
     ) -> Tensors:
         """Keeps all states of the segment that ends with trip `last`, and goes back through them.
 
