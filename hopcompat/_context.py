@@ -115,7 +115,7 @@ setting = functools.partial(Setting, switches)
 def lowered() -> contextlib.AbstractContextManager[None]:
     """Take the lowered path in eager mode, on this thread: trace the body once and run its pure graph.
 
-    It shows what `torch.compile`, export and XLA will run, without a compiler.
+    It shows what `torch.compile`, export and XLA will run, without a compiler. It also works as a decorator.
     """
     return contextlib.nullcontext() if torch.compiler.is_dynamo_compiling() else _lowered()
 

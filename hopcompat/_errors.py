@@ -21,13 +21,16 @@ class Peel(enum.Enum):
 
 
 class HopCompatError(ValueError):
-    """Base of every error that hopcompat raises."""
+    """Base of every error that hopcompat raises. Each ends with your file and line.
+
+    An exception that your own body raises arrives as itself.
+    """
 
     peel: Peel | None = None
 
 
 class ArgumentError(HopCompatError):
-    """An argument, or a value that a body returns, is not what the operator takes."""
+    """An argument, or a value that a body returns, is not what the operator takes, or `roll` finds no source."""
 
 
 class CarryError(HopCompatError):
@@ -35,7 +38,7 @@ class CarryError(HopCompatError):
 
 
 class TraceError(HopCompatError):
-    """A body does something that one graph cannot hold, such as reading a tensor's value in Python."""
+    """A body does something that one graph cannot hold, such as reading a value in Python, or fails validation."""
 
 
 class StateError(HopCompatError):
@@ -47,7 +50,10 @@ class GradientError(HopCompatError):
 
 
 class StepLimitError(HopCompatError, RuntimeError):
-    """A loop reached `max_steps` with its predicate still true."""
+    """A loop reached `max_steps` with its predicate still true.
+
+    Exported code and plain `torch.compile` raise a plain `RuntimeError`, which also catches this one.
+    """
 
 
 class AssumptionError(HopCompatError, RuntimeError):
@@ -59,7 +65,7 @@ class AnomalyError(GradientError, RuntimeError):
 
 
 class SetupError(HopCompatError):
-    """Something that hopcompat needs is not installed, or does not match."""
+    """An extra, a matching torch_xla or a private hook of torch is missing, or the C++ compiler fails."""
 
 
 WRITES_XS = "The body writes to `{}`, a slice of the sequence that it scans.\nClone the slice before you write to it."

@@ -98,6 +98,11 @@ def export(
     model = converted.model
     _enforce(ir, model.graph, pure.assertions, len(pure.outputs) + len(pure.updates))
     _rename(ir, model.graph, [*pure.inputs, *pure.state], [*pure.outputs, *pure.updates.values()])
+    for node in ir.traversal.RecursiveGraphIterator(model.graph):
+        # A scan without outputs has empty lists, which say nothing, and on which ONNX Runtime's quantizer raises.
+        for name in ("scan_output_directions", "scan_output_axes"):
+            if name in node.attributes and not node.attributes[name].value:
+                del node.attributes[name]
     if opset_version is not None and opset_version != model.opset_imports[""]:
         converted.model = model = _with_opset(ir, model, opset_version)
 

@@ -11,6 +11,7 @@ import pytest
 import torch
 from cases import BODIES, STATE, crossed
 from harness import Fn, assert_same, reference, state
+from onnxruntime.quantization import quantize_dynamic
 from test_export import reading_plain_tensors
 from torch import nn
 from torch.utils import _pytree as pytree
@@ -90,6 +91,20 @@ def test_scan_with_a_dynamic_length(path):
     calls = [(torch.randn(4, 3), torch.randn(length, 4, 3)) for length in (5, 2, 7, 1)]
     shapes = {"args": (None, {0: torch.export.Dim("length")})}
     assert "Scan" in check(Fn(forward, f=STATE["batch_norm_1d"].build()), calls, path, dynamic_shapes=shapes)
+
+
+@pytest.mark.parametrize("has_outputs", [False, True])
+def test_a_loops_body_can_be_quantized(has_outputs, path):
+    def forward(m, h, xs):
+        return m.ops.scan(lambda h, x: (m.f(h + x).tanh(), h if has_outputs else None), h, xs)
+
+    model, args = Fn(forward, f=nn.Linear(8, 8)), (torch.randn(4, 8), torch.randn(5, 4, 8))
+    exported = hc.onnx.export(model, args, path)
+    quantize_dynamic(path, small := path.with_name("int8.onnx"), extra_options={"EnableSubgraph": True})
+    assert {"MatMulInteger", "MatMul", "Gemm"} & operators_of(onnx.load(small).graph) == {"MatMulInteger"}
+    found = onnxruntime.InferenceSession(small).run(None, {n: x.numpy() for n, x in zip(exported.inputs, args)})
+    # Eight bits leave about two digits.
+    torch.testing.assert_close(torch.tensor(found[0]), reference(model)(*args)[0], rtol=0, atol=0.05)
 
 
 def test_stacked_outputs_of_no_rows(path):

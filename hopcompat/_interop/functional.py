@@ -196,8 +196,10 @@ class ScanBody(_Body):
 def while_body(*modules: nn.Module) -> Callable[[Callable[..., Any]], WhileBody]:
     """Make a body that writes to `modules` fit for `torch.while_loop`. It gains their state as its first carry::
 
-    state, i, x = torch.while_loop(lambda state, i, x: i > 0, body, (body.state(), i, x))
-    body.write_back(state)
+        state, i, x = torch.while_loop(lambda state, i, x: i > 0, body, (body.state(), i, x))
+        body.write_back(state)
+
+    Use it as a decorator.
     """
     return partial(WhileBody, _numbered(modules))
 
@@ -205,8 +207,10 @@ def while_body(*modules: nn.Module) -> Callable[[Callable[..., Any]], WhileBody]
 def scan_body(*modules: nn.Module) -> Callable[[Callable[..., Any]], ScanBody]:
     """Make a step that writes to `modules` fit for torch's or torch_xla's `scan`. Its carry becomes a pair::
 
-    (state, h), ys = scan(step, (step.state(), h), xs)
-    step.write_back(state)
+        (state, h), ys = scan(step, (step.state(), h), xs)
+        step.write_back(state)
+
+    Use it as a decorator.
     """
     return partial(ScanBody, _numbered(modules))
 

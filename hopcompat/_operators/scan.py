@@ -53,8 +53,9 @@ def scan(
         dim: The dimension of `xs` to scan. Outputs are stacked there too, if they have that many dimensions.
         reverse: Go from the last slice to the first. Each output stays at its slice's position.
         length: The number of steps.
-        unroll: How many steps make one trip of the lowered loop.
-        checkpoints: Keep at most this many states for backward, and recompute the others.
+        unroll: How many steps make one trip of the lowered loop. Left-over steps run in a second loop. A dynamic
+            length is not unrolled.
+        checkpoints: Keep at most this many states for backward, the initial one included, and recompute the others.
     """
     values.check_callable(combine_fn, "combine_fn")
     if length is not None or checkpoints is not None or type(unroll) is not int or unroll < 1:
@@ -85,7 +86,9 @@ def scan(
 def map(f: Callable[..., Y], xs: Tree, *args: object) -> Y:
     """Apply `f` to each slice of `xs`, in order::
 
-    return torch.stack([f(x, *args) for x in xs])
+        return torch.stack([f(x, *args) for x in xs])
+
+    `xs` and the results may be pytrees.
     """
     values.check_callable(f, "f")
     device = device_of((xs, args), [f])

@@ -73,8 +73,8 @@ def while_loop(
         cond_fn: Returns one boolean.
         body_fn: Returns the carries, with their structure, dtypes and devices. A single one may be bare.
         carried_inputs: A tuple of pytrees of tensors and numbers. Numbers become 0-d tensors.
-        max_steps: It is an error if `cond_fn` still holds after this many trips.
-        checkpoints: Keep at most this many states for backward, and recompute the others.
+        max_steps: It is an error if `cond_fn` still holds after this many trips. It costs one host sync a loop.
+        checkpoints: Keep at most this many states for backward, the initial one included, and recompute the others.
     """
     values.check_callable(cond_fn, "cond_fn")
     values.check_callable(body_fn, "body_fn")

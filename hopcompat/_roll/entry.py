@@ -32,8 +32,9 @@ def roll(fn_or_module: None = None, *, strict: bool = False) -> Callable[[F], F]
 def roll(fn_or_module: Any = None, *, strict: bool = False) -> Any:
     """The same function or module, whose Python loops become `scan` and `while_loop` wherever those are lowered.
 
-    That includes the loops of submodules and of the functions that they call, but not torch's own. In plain eager mode
-    the original code runs. For a module, the result shares all its attributes with the original.
+    That includes the loops of submodules and of the functions that they call, but of torch's own only those of
+    `torch.distributions`. In plain eager mode the original code runs. For a module, the result shares all its
+    attributes with the original.
 
     Args:
         fn_or_module: A function, a method or an `nn.Module`. Without it, the result is a decorator.

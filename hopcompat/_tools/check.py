@@ -21,15 +21,23 @@ _MOST_TRIPS = 2**20
 
 @dataclass
 class Row:
-    """One target. `outputs`, `buffers` and `gradients` are the largest absolute differences from the reference."""
+    """The result on one target.
+
+    Attributes:
+        status: "match" within tolerance; "mismatch"; "random" if the results differ but the model draws random
+            numbers; "error" if the target raised; or "absent" if its device is not here.
+        outputs: The largest absolute difference from the Python loop, as are `buffers` and `gradients`.
+        first_tensor: Where a mismatch begins. It is found by running again with every loop cut short.
+        first_trip: That trip, counted from 1. It is 0 if the difference is there without any trip.
+    """
 
     target: str
-    status: str  # "match", "mismatch", "random", "error" or "absent"
+    status: str
     outputs: float | None = None
     buffers: float | None = None
     gradients: float | None = None
     first_tensor: str | None = None
-    first_trip: int | None = None  # counted from 1; 0 if the difference is there without any trip
+    first_trip: int | None = None
     detail: str = ""
     error: Exception | None = None
 
@@ -79,13 +87,14 @@ def check(
 ) -> Report:
     """Run a deep copy of `module` on each target, and compare it with the plain Python loops on the CPU.
 
-    The module, the arguments and the random generators are left as they were.
+    The module, the arguments and the random generators are left as they were. TF32 is off meanwhile.
 
     Args:
         targets: Any of "lowered", "compile" (torch's), "export", "cuda", "xla" and "hopcompat.compile". By default,
             those that are present.
         grad: Compare gradients too, under a seeded random cotangent.
-        rtol: By default it follows each tensor's dtype.
+        rtol: By default 1e-7 for float64, 1e-3 for float32, 1e-2 for float16 and 5e-2 for bfloat16. Integers must
+            be equal.
         atol: By default, a tenth of the default `rtol`.
     """
     from hopcompat._tools.targets import REFERENCE, TARGETS, absence, run

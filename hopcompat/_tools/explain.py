@@ -35,7 +35,14 @@ class Item:
 
 @dataclass(frozen=True)
 class Site:
-    """One loop or branch."""
+    """One loop or branch.
+
+    Attributes:
+        items: The tensors that it carries, writes and reads.
+        runs_as: Under `hopcompat.compile`: "C++", "Inductor" or "XLA". A nested site is part of its outermost.
+        torch_calls: The operators that the C++ hands to torch, forward and backward.
+        advice: What costs its time or its memory, and what to change.
+    """
 
     operator: str
     line: str
@@ -44,10 +51,10 @@ class Site:
     carried_bytes: int
     saved_bytes: int
     graphs: tuple[Graph, ...] = field(repr=False)
-    runs_as: str = ""  # under `hopcompat.compile`: "C++", "Inductor" or "XLA". A nested site is part of its outermost.
-    torch_calls: tuple[str, ...] = ()  # the operators that the C++ hands to torch, forward and backward
+    runs_as: str = ""
+    torch_calls: tuple[str, ...] = ()
     note: str = ""
-    advice: tuple[str, ...] = ()  # what costs its time or its memory, and what to change
+    advice: tuple[str, ...] = ()
 
     def names(self, role: str) -> list[str]:
         """Those of its tensors with this role: "carry", "xs", "written", "rebound" or "read"."""

@@ -42,9 +42,14 @@ def validating() -> Iterator[None]:
     Only a mismatch gets out. After any other failure, such as a lack of memory, the real call has its own try.
     """
     try:
-        with lock, _compat.outer_modes_off(), _compat.saved_tensor_hooks_off(), anomaly_mode_off():
-            with _context.setting(is_validating=True):
-                yield
+        with (
+            lock,
+            _compat.outer_modes_off(),
+            _compat.saved_tensor_hooks_off(),
+            anomaly_mode_off(),
+            _context.setting(is_validating=True),
+        ):
+            yield
     except Mismatch:
         raise
     except (Exception, Inconclusive, ForeignWrite):
