@@ -141,7 +141,10 @@ def test_spikingjelly(node, target):
 
 def unet():
     blocks = {"down_block_types": ["DownBlock2D"], "up_block_types": ["UpBlock2D"], "block_out_channels": [4]}
-    return diffusers.UNet2DModel(4, 1, 1, layers_per_block=1, norm_num_groups=2, attention_head_dim=4, **blocks)
+    net = diffusers.UNet2DModel(4, 1, 1, layers_per_block=1, norm_num_groups=2, attention_head_dim=4, **blocks)
+    with torch.no_grad():  # The schedulers multiply its output by up to 150, and the tolerances are for values near 1.
+        net.conv_out.weight /= 150
+    return net
 
 
 class Denoiser(nn.Linear):
