@@ -1,5 +1,6 @@
 """Every Python snippet in the manual runs, and its links resolve."""
 
+import logging
 import re
 import runpy
 from pathlib import Path
@@ -26,6 +27,7 @@ def test_snippets_run_and_print_what_the_page_shows(page, tmp_path, monkeypatch,
     script = tmp_path / "page.py"
     script.write_text("\n".join(SNIPPET.findall(page.read_text())))
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(logging.root, "handlers", [])  # as in a new process
     torch._dynamo.reset()
     assert "hc" in runpy.run_path(str(script))
     printed = outline("\n".join([*capsys.readouterr(), *(f"{w.category.__name__}: {w.message}" for w in recwarn)]))

@@ -6,6 +6,7 @@ import types
 import warnings
 from unittest import mock
 
+import plain
 import pytest
 import torch
 from harness import DEVICE, ON_XLA, assert_same, compiled_runs, loss, lowerings
@@ -105,14 +106,14 @@ class Loops(nn.Module):
 @pytest.mark.parametrize("grad", [False, True])
 @pytest.mark.parametrize("name", ["over_rows", "from_none", "into_a_tensor", "zipped"])
 def test_a_warm_loop_needs_no_attempt_and_follows_every_change(name, grad):
-    model = Loops().to(DEVICE)
-    twin, compiled = copy.deepcopy(model), hc.compile(getattr(hc.roll(model, strict=True), name))
+    model = copy.deepcopy(twin := Loops()).to(DEVICE)
+    compiled = hc.compile(getattr(hc.roll(model, strict=True), name))
 
     def attempts_for(*shape):
         xs = randn(*shape)
         with mock.patch.object(attempts.Attempt, "run", autospec=True, side_effect=attempts.Attempt.run) as run:
             with torch.set_grad_enabled(grad):
-                results = compiled(xs), getattr(twin, name)(xs)
+                results = compiled(xs), getattr(twin, name)(xs.cpu())
             count = run.call_count
         assert_same(*results)
         assert_same(model.state_dict(), twin.state_dict())
@@ -149,13 +150,13 @@ def test_an_error_in_a_warm_loop_is_pythons():
 def test_a_float_that_has_varied_is_an_input(where, rolled, grad, monkeypatch):
     options, table = types.SimpleNamespace(rate=0.0, unread=0.0), {"rate": 0.0, "name": "x"}
 
-    def run(h, xs, rate):
+    def run(h, xs, rate, ops=hc):
         def step(h, x):
             value = {"argument": rate, "attribute": options.rate, "item": table["rate"], "global": TEMPERATURE}[where]
             return torch.tanh((h + x) * (1 - value) / (2 + value**2)), None
 
         if not rolled:
-            return hc.scan(step, h, xs)[0]
+            return ops.scan(step, h, xs)[0]
         for x in xs:
             h, _ = step(h, x)
         return h
@@ -166,7 +167,7 @@ def test_a_float_that_has_varied_is_an_input(where, rolled, grad, monkeypatch):
             options.unread, rate = value, value if where == "argument" else 0.0
             options.rate, table["rate"] = (value if where == name else 0.0 for name in ("attribute", "item"))
             monkeypatch.setitem(globals(), "TEMPERATURE", value if where == "global" else 0.0)
-            results = [function(h.requires_grad_(grad), xs, rate) for function in (compiled, run)]
+            results = [compiled(h.requires_grad_(grad), xs, rate), run(h, xs, rate, plain)]
             assert_same(*results)
             if grad:
                 assert_same(*(torch.autograd.grad(result.sum(), h) for result in results))
@@ -175,13 +176,13 @@ def test_a_float_that_has_varied_is_an_input(where, rolled, grad, monkeypatch):
 
 
 def test_a_float_whose_value_is_needed_stays_a_constant_beside_one_that_does_not():
-    def run(xs, decay, gain):
-        return hc.scan(lambda h, x: (h * math.exp(-decay) + x * gain, None), xs[0], xs)[0]
+    def run(xs, decay, gain, ops=hc):
+        return ops.scan(lambda h, x: (h * math.exp(-decay) + x * gain, None), xs[0], xs)[0]
 
     compiled, xs = hc.compile(run), randn(5, 2)
     with lowerings() as seen:
         for decay, gain in (0.1, 1.0), (0.2, 2.0), (0.2, 3.0), (0.2, 4.0), (0.3, 4.0), (0.3, 5.0):
-            assert_same(compiled(xs, decay, gain), run(xs, decay, gain))
+            assert_same(compiled(xs, decay, gain), run(xs, decay, gain, plain))
     assert len(seen) == 3
 
 
