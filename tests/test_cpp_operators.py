@@ -151,6 +151,7 @@ def test_gradients_of_layers():
 
     text = """
     F.layer_norm(x, (6,), w, w); F.batch_norm(x, None, None, w, w, True); F.gelu(x * w); F.gelu(x, approximate="tanh")
+    F.batch_norm(x, w.detach(), w.detach().exp(), w, w); F.batch_norm(x, w.detach(), w.detach().exp())
     F.elu(x); F.hardswish(x * 3); F.hardsigmoid(x * 3); x.softmax(0); x.log_softmax(1)
     F.glu(x); F.mse_loss(x[0], w); x @ w; w @ w; x.lerp(x * w, 0.3); x.addcmul(x, w)
     x.addr(x[:, 0], w); x.addmm(x, w.outer(w), beta=0.5); torch.linalg.cross(x[:, :3], x[:, 3:])

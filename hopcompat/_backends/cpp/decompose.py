@@ -27,7 +27,7 @@ aten = torch.ops.aten
 # Only those whose decomposition agrees with the kernel on NaN and on bad indices, and is no slower.
 _NAMES = """
     _log_softmax _log_softmax_backward_data _native_batch_norm_legit _native_batch_norm_legit_functional
-    _native_batch_norm_legit_no_training _safe_softmax _softmax _softmax_backward_data addcdiv addcmul addmm addmv
+    _safe_softmax _softmax _softmax_backward_data addcdiv addcmul addmm addmv
     addr baddbmm celu diag_embed diagonal_backward dot elu elu_backward eye gelu
     gelu_backward glu glu_backward hardsigmoid hardswish hardswish_backward hardtanh
     hardtanh_backward leaky_relu leaky_relu_backward lerp linalg_cross linalg_vector_norm log_sigmoid_backward
@@ -164,7 +164,14 @@ def _lstm(xs: Tensor, from_x: Tensor, from_h: Tensor, *rest: Any) -> tuple[Tenso
     return torch.stack(ys[:: -1 if is_reversed else 1]), h, c
 
 
+def _batch_norm_in_eval(*arguments: object) -> object:
+    """Torch's decomposition stops at an operator that may write, although here it does not."""
+    *tensors, momentum, eps = arguments
+    return _compat.decomposition_table[aten._native_batch_norm_legit.default](*tensors, False, momentum, eps)
+
+
 _OURS: dict[object, Callable[..., object]] = {
+    aten._native_batch_norm_legit_no_training.default: _batch_norm_in_eval,
     aten._scaled_dot_product_flash_attention_for_cpu.default: _attention,
     aten.mkldnn_rnn_layer.default: _lstm,
 }
