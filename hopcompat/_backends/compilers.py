@@ -10,7 +10,7 @@ from typing import Literal
 from torch import Tensor
 from torch.fx import Graph
 
-from hopcompat import _compat, _requirements
+from hopcompat import _compat, _reporting, _requirements
 from hopcompat._backends import run
 from hopcompat._backends.copies import fresh
 from hopcompat._context import switches
@@ -40,6 +40,14 @@ def interpreted(graph: Graph, symbols: Symbols, run: Run = run) -> Code:
             return evaluate(at(*sizes), operands, run)
 
     return code
+
+
+def reported(compiler: Compiler, subject: str, graph: Graph, symbols: Symbols) -> Code:
+    """Compiles the graph, as a step that the log and the terminal show."""
+    if compiler is interpreted:
+        return compiler(graph, symbols)
+    with _reporting.step("compiling", "Compiled", subject):
+        return compiler(graph, symbols)
 
 
 @dataclass(frozen=True)

@@ -4,16 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property
 from itertools import chain
 
 import torch
 from torch import Tensor
 from torch.fx import Graph
 
-from hopcompat import _reporting
 from hopcompat._backends import cpp
-from hopcompat._backends.compilers import Code, Compiler, interpreted
+from hopcompat._backends.compilers import Code, Compiler, interpreted, reported
 from hopcompat._ir.passes import select
 from hopcompat._ir.records import Branch, Count, Loop, Spec, inputs, outputs, spec
 from hopcompat._ir.sizes import Symbols, resolved_size, symbols
@@ -111,8 +110,7 @@ class CompiledPart:
             rows = length.sizes.symbol(specs[record.carries].shape[0])
             for i in range(record.carries, record.carries + record.xs):
                 specs[i] = specs[i]._replace(shape=(rows, *specs[i].shape[1:]))
-        compiler = partial(_reported, self._compiler, f"a transform of {self._part.title}")
-        return Operation(lambda: calling(record, specs), compiler, length)
+        return Operation(lambda: calling(record, specs), self._compiler, length, title=self._part.title)
 
     def whole_backward(self) -> Graph:
         """The graph for a loss that uses every result."""
@@ -137,15 +135,8 @@ class CompiledPart:
     def _compile(self, graph: Graph, places: dict[int, int | slice], subject: str) -> _Function:
         if len(present := positions(outputs(graph))) < len(outputs(graph)):
             graph = select(graph, range(len(inputs(graph))), present)
-        code = _reported(self._compiler, subject, graph, self._sizes.symbols)
+        code = reported(self._compiler, subject, graph, self._sizes.symbols)
         return _Function(graph, code, present, places, cpp.code_of(graph) is not None)
-
-
-def _reported(compiler: Compiler, subject: str, graph: Graph, symbols: Symbols) -> Code:
-    if compiler is interpreted:
-        return compiler(graph, symbols)
-    with _reporting.step("compiling", "Compiled", subject):
-        return compiler(graph, symbols)
 
 
 @dataclass

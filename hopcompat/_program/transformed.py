@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.fx import Graph, Node
 
 from hopcompat import _compat
-from hopcompat._backends.compilers import Code, Compiler, Fastest, interpreted
+from hopcompat._backends.compilers import Code, Compiler, Fastest, interpreted, reported
 from hopcompat._compat.symbolic import no_new_guards
 from hopcompat._compat.transforms import legacy_vmap_off
 from hopcompat._errors import GradientError, fail
@@ -82,6 +82,7 @@ class Operation:
     saves: bool = True
     # A graph with the same results, which runs faster but is worse to transform
     make_faster: Callable[[], Graph] | None = None
+    title: str = ""  # of the loop or branch that it was made from
 
     def __post_init__(self) -> None:
         self._derived: dict[Hashable, Any] = {}
@@ -175,9 +176,7 @@ class Operation:
         """For this length alone."""
         assert self.length is not None
         values = dict(zip(self.length.sizes.symbols, sizes := self.length.of(operands)))
-        return self._kept(
-            sizes, lambda: Operation(lambda: specialized(self.graph, values), self.compiler, None, self.saves)
-        )
+        return self._kept(sizes, lambda: self._with(lambda: specialized(self.graph, values), None, self.saves))
 
     def _vmap(self, dims: Dims, size: Count) -> tuple[Operation, Dims]:
         def with_lanes(like: Spec, dim: int | None) -> Spec:
@@ -194,7 +193,7 @@ class Operation:
             return graph, tuple(value.dim for value in made)
 
         graph, made = traced(in_blocks=False)
-        operation = Operation(lambda: graph, self.compiler, self.length and self.length.beside(dims), self.saves)
+        operation = self._with(lambda: graph, self.length and self.length.beside(dims), self.saves)
         if isinstance(self.compiler, Fastest) and _has_while_loop(graph) and self.compiler.choice(graph) == "C++":
             operation.make_faster = lambda: traced(in_blocks=True)[0]
         return operation, made
@@ -218,7 +217,10 @@ class Operation:
         return self.compiler is not None and all(spec(node).device.type == "cpu" for node in inputs(self.graph))
 
     def _like(self, graph: Graph) -> Operation:
-        return Operation(lambda: graph, self.compiler, self.length, saves=False)
+        return self._with(lambda: graph, self.length, saves=False)
+
+    def _with(self, make: Callable[[], Graph], length: Length | None, saves: bool) -> Operation:
+        return Operation(make, self.compiler, length, saves, title=self.title)
 
     def _partial(self, graph: Graph, places: Mapping[int, int | slice] | None = None) -> Partial:
         present = tuple(node is not None for node in outputs(graph))
@@ -237,7 +239,7 @@ class Operation:
         sizes = Sizes() if self.length is None else self.length.sizes
         with lock, sizes.compiling():
             graph = self.graph if self.make_faster is None else self.make_faster()
-            return self.compiler(_runnable(graph), sizes.symbols)
+            return reported(self.compiler, f"a transform of {self.title}", _runnable(graph), sizes.symbols)
 
 
 def calling(record: Record, operands: Sequence[Spec]) -> Graph:
