@@ -333,7 +333,7 @@ class _Counting:
 
     def __call__(self, carry: State, item: Packed, left: Tensor | None) -> tuple[State, Packed, Tensor | None]:
         carry, items = self.step(carry, {"item": item})
-        if items:
+        if items or self.trip.repeated:
             raise AddsItems("It adds to a list.")
         following = Packed([number + step for number, step in zip(item.tensors, self.steps)], item.form)
         return carry, following, None if left is None else left - 1

@@ -136,6 +136,9 @@ class Trip:
         """Whether a list gets a tensor that the trips write in place, so that all its new items are that tensor."""
         holder = next((other for other in self.shared if variables.get(other) is parts[0]), None)
         is_repeated = holder is not None and len(parts) == 1 and isinstance(parts[0], Tensor)
+        # Such items are appended when the loop has ended, so no trip may look for them.
+        growing = next(growing for growing in self.lists if growing.name == name)
+        is_repeated &= not (growing.at_front or growing.lookback or growing.is_counted or name in self.read_whole)
         if is_repeated and holder is not None and (name, holder) not in self.repeated:
             raise Repeats(name, holder)
         if not is_repeated and name in dict(self.repeated):

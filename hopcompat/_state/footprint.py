@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 import os
 import sys
 import threading
@@ -295,7 +296,11 @@ class _Watcher:
         """Whether it runs for an import, a conversion or a message, which happen once or leave the result alone."""
         methods = [getattr(stream, name, None) for stream in (sys.stdout, sys.stderr) for name in ("write", "flush")]
         prints = {id(getattr(method, "__code__", None)) for method in methods}  # A notebook's streams are Python's.
-        callers = self._callers(frame)
+        callers = [*self._callers(frame)]
+        # Torch's interpreter makes a hidden progress bar, as when Dynamo's graph applies an `autograd.Function`.
+        calls = itertools.pairwise(map(module_of, callers))
+        if any(inner.startswith("tqdm.") and outer == "torch.fx.interpreter" for inner, outer in calls):
+            return True
         return any(id(caller.f_code) in prints or f"{module_of(caller)}.".startswith(_MUTED) for caller in callers)
 
 

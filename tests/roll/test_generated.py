@@ -12,6 +12,8 @@ from test_semantics import Holder
 import hopcompat as hc
 
 TENSORS = ["a", "b", "c"]
+# In these, `roll` cannot show that no write reaches a second name of a tensor, so a loop stays Python.
+WITH_SECOND_NAMES = (24, 30, 78)
 
 
 class Program:
@@ -124,7 +126,11 @@ def inputs(steps):
 
 @pytest.mark.parametrize("seed", seeds(2 if ON_XLA else 6, 100))
 def test_lowered(seed, float64):
-    compare(generated(seed), [inputs(6)], LOWERED)
+    if seed not in WITH_SECOND_NAMES:
+        compare(generated(seed), [inputs(6)], LOWERED)
+        return
+    with pytest.warns(UserWarning, match=r"(?s)stays a Python loop.*Give it a `.clone\(\)`"):
+        compare(generated(seed), [inputs(6)], LOWERED, strict=False)
 
 
 @pytest.mark.parametrize("seed", seeds(0, 12, start=100))

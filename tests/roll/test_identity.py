@@ -10,7 +10,7 @@ import plain
 import pytest
 import torch
 from harness import DEVICE, ON_XLA, assert_same, lowerings
-from roll_harness import LOWERED, prepared, reachable
+from roll_harness import LOWERED, compare, prepared, reachable
 
 import hopcompat as hc
 from hopcompat._roll import outcomes
@@ -636,3 +636,49 @@ def test_a_loop_is_tried_again_after_a_failure_that_passes(error, monkeypatch):
     with outcomes.collecting() as found:
         assert_same(compiled(x), total(x))
     assert [outcome.operator for outcome in found.values()] == ["scan"]
+
+
+def reads_the_whole_list(x):
+    h, ys, z = x[0] * 1, [], x[0] * 0
+    for row in x:
+        h += row
+        ys.append(h)
+        z = z + torch.stack(ys).sum(0)
+    return z, ys
+
+
+def inserts_at_the_front(x):
+    h, ys = x[0] * 0, [x[1]]
+    for row in x:
+        h += row
+        ys.insert(0, h)
+    return ys
+
+
+def ends_on_a_tensor(x):
+    h, ys, zs = x[0] * 0, [], [x[1]]
+    while h.sum() < 20:
+        h += 1
+        ys.append(h)
+        zs.append(torch.stack(zs).sum(0).sin())
+    return zs, ys
+
+
+def adds_in_an_inner_while(x):
+    b, ys = x[0] * 1, []
+    for row in x:
+        k = row[1] * 0
+        while k < 1:
+            k = k + 0.7
+            with contextlib.suppress(KeyError):
+                ys.append(b)
+                b = {}["missing"]
+    return ys
+
+
+@pytest.mark.filterwarnings("ignore:The loop at .* stays a Python loop")
+@pytest.mark.parametrize(
+    "function", [reads_the_whole_list, inserts_at_the_front, ends_on_a_tensor, adds_in_an_inner_while]
+)
+def test_a_list_that_gets_one_tensor_on_every_trip_loses_no_item(function):
+    compare(function, [(torch.randn(9, 3),)], strict=False)
