@@ -15,7 +15,7 @@ from torch import Tensor
 
 from hopcompat import _compat
 from hopcompat._context import Programs, switches
-from hopcompat._roll import iterables, outcomes, scans, slices
+from hopcompat._roll import branches, iterables, outcomes, scans, slices
 from hopcompat._roll.items import Items, Segment
 from hopcompat._roll.packing import BARE_NUMBER, BARE_TENSOR, Opaque, Packed, pack, unpack, zeros_of
 from hopcompat._roll.sequences import Range
@@ -114,7 +114,9 @@ class _Shortcut:
             del cells[cell].cell_contents
         try:
             results = programs.warm_call(body, (self._signature, body, *tensors, *xs, *bases))
-        except Exception:  # The long way finds out whether Python raises it too.
+        except Exception as error:  # The long way finds out whether Python raises it too.
+            if branches.ends_recomputation(error):
+                raise
             results = None
         finally:
             for cell, value in before.items():

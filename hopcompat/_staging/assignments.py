@@ -115,13 +115,15 @@ class Places:
             for slot, held_type in self.carried.items():
                 slot.set(held_type.form.build(given, named(slot.name)))
             copies = [(s, node, _trees.children(node)) for s in self.carried for node in _trees.containers(s.get())]
-            new, result = function(carry[:count], x)
+            try:
+                new, result = function(carry[:count], x)
+                changes = [Change(slot.name, old, slot.get(), slot) for slot, old in before.items()]
+            finally:  # After an error they would be taken for new assignments, on every trace.
+                for slot, old in before.items():
+                    slot.set(old)
             for slot, node, children in copies:
                 if [*map(id, _trees.children(node) or ())] != [*map(id, children or ())]:
                     fail(StateError, side_effects.changed_and_replaced(slot.name))
-            changes = [Change(slot.name, old, slot.get(), slot) for slot, old in before.items()]
-            for slot, old in before.items():
-                slot.set(old)
             carried, produced = changes[: len(self.carried)], changes[len(self.carried) :]
             for change in carried:
                 if any(map(self._is_shared, _trees.containers(change.after))):

@@ -289,6 +289,7 @@ class Identities:
             if (frame := _current()) is not None:
                 frame.autograd |= other.frame.autograd
                 frame.writes_outside |= other.frame.writes_outside
+                frame.writes_outside |= not call.repeats and any(map(self._is_place, other.through_copies))
         if not call.repeats or (call.kind == "scan" and isinstance(call.trips, int) and call.trips == 0):
             return
         self._check_autograd(run)
@@ -321,6 +322,10 @@ class Identities:
     def _is_visible(self, carry: int) -> bool:
         """Whether other code may hold the tensor that this carry starts from."""
         return (use := self._uses[carry]) is not None and not use.starts_private
+
+    def _is_place(self, carry: int) -> bool:
+        """Whether it is an attribute or an item whose first tensor other code may hold."""
+        return carry >= len(self._call.carry) - self._call.rebound and self._is_visible(carry)
 
     def _peel(self, trips: int, message: str) -> NoReturn:
         peel = Peel.TRACED if self._call.references is None else None
@@ -376,7 +381,7 @@ class Identities:
             message = "The loop writes in place to a result of an `if`, which may be a tensor with another name too."
             fail(StateError, f"{message}\nAssign a `.clone()` in the `if`, or write `x = x + y` for `x += y`.")
         for carry in sorted(run.through_copies) if call.references is not None else ():
-            if carry >= len(call.carry) - call.rebound and self._is_visible(carry):
+            if self._is_place(carry):
                 _refuse_write(names[carry])
         with _compat.disable_torch_function():
             state = {_compat.storage_of(v.source) for v in captured.traces[0].written if v.role is Role.CAPTURED}

@@ -9,6 +9,7 @@ import linecache
 import os
 import random
 import warnings
+from unittest import mock
 
 import pytest
 import torch
@@ -18,6 +19,7 @@ from roll_harness import reachable
 import hopcompat as hc
 from hopcompat import _context
 from hopcompat._backends import compilers
+from hopcompat._staging import fixed_point
 
 pytestmark = pytest.mark.skipif(DEVICE != "cpu", reason="the front end is the same on every device")
 
@@ -174,6 +176,14 @@ def _without_a_compiler(monkeypatch, float64):
 @pytest.mark.usefixtures("_without_a_compiler")
 def test_a_sample():
     assert sum(map(is_rolled, range(20))) >= 10
+
+
+@pytest.mark.usefixtures("_without_a_compiler")
+@pytest.mark.parametrize("seed", [29, 67, 81], ids=["repeated item", "error in a draft", "swap in a branch"])
+def test_hard_programs(seed):
+    with mock.patch.object(fixed_point._Facts, "trace", autospec=True, side_effect=fixed_point._Facts.trace) as trace:
+        is_rolled(seed)
+    assert 0 < trace.call_count < 1000, "the traces did not settle"
 
 
 @pytest.mark.full

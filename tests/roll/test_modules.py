@@ -182,7 +182,7 @@ class Saving(Tagger):
 
 
 @off_xla
-@pytest.mark.parametrize("target", [LOWERED, pytest.param("compiled", marks=pytest.mark.full)])
+@pytest.mark.parametrize("target", [LOWERED, "compiled"])
 def test_it_reaches_through_checkpoint_and_operators(target):
     labels = [lowering.call.label for lowering in compare(Saving(), [inputs()], target)]
     assert labels.count("scan") >= 2
