@@ -292,9 +292,10 @@ class Program:
         self.random, self.lines, self.loops = random.Random(seed), [], 0
         self.write(0, "def program(x, w, v, u):")
         self.write(1, "a, b, c, ys = x[0] * w, x[1] * 0.5, x.new_ones(3), [x[2] * 1]")
+        self.write(1, "trips = x.new_zeros(())")  # A loop without any result would stay Python.
         self.loop(1, [])
         results = [*self.NAMES, "ys[-1]", "ys[len(ys) // 2]", "sum(ys[-2:])", "torch.stack(ys).sum(0)"]
-        self.write(1, f"return (x[1] + {' + '.join(self.random.sample(results, self.pick(1, 1, 2)))}).sum()")
+        self.write(1, f"return (x[1] + trips + {' + '.join(self.random.sample(results, self.pick(1, 1, 2)))}).sum()")
 
     def write(self, depth, line):
         self.lines.append("    " * depth + line)
@@ -325,6 +326,7 @@ class Program:
             self.write(depth, f"while {row}.sum() < x[1].abs().sum() + 1:")
             self.write(depth + 1, f"{row} = {row} + 0.4")
             self.may_append = False
+        self.write(depth + 1, "trips = trips + 1")
         self.write(depth + 1, f"{self.pick(*self.NAMES)} = {self.expression([*rows, row])}")
         self.block(depth + 1, [*rows, row])
         self.may_append = before

@@ -91,7 +91,8 @@ def test_grad_does_not_change_the_draws(loop, wrap):
             seed()
             with torch.set_grad_enabled(grad):
                 found.append((function(ones()).detach().cpu(), torch.rand(2)))
-    assert len(seen) >= 2 and (wrap == "lowered" or ran.count("cpp") + ran.count("inductor") == 2)
+    has_test = loop == "while_loop" and DEVICE == "cpu"  # Its first test is C++ too.
+    assert len(seen) >= 2 and (wrap == "lowered" or ran.count("cpp") + ran.count("inductor") == 2 + 2 * has_test)
     torch.testing.assert_close(*found)
     assert len(found[0][0].unique()) > 1
 
