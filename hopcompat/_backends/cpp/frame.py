@@ -12,8 +12,9 @@ from hopcompat import _compat
 from hopcompat._backends.cpp.code import Code
 from hopcompat._backends.cpp.dims import Shape
 from hopcompat._backends.cpp.nests import store
-from hopcompat._backends.cpp.schedule import Order, order_for
+from hopcompat._backends.cpp.schedule import order_for
 from hopcompat._backends.cpp.values import Buffer, Value, View, disturbs, is_cheap, permuted, reads, try_reshaped
+from hopcompat._ir.layouts import Order
 from hopcompat._ir.records import spec
 
 aten = torch.ops.aten

@@ -10,7 +10,7 @@ import torch
 
 from hopcompat._backends.cpp.code import Code, address
 from hopcompat._backends.cpp.dims import Dim, text, variables
-from hopcompat._backends.cpp.schedule import FEWEST_LANES, Order, Schedule, schedule, width
+from hopcompat._backends.cpp.schedule import FEWEST_LANES, Schedule, schedule, width
 from hopcompat._backends.cpp.values import (
     ARITHMETIC,
     Formula,
@@ -26,6 +26,7 @@ from hopcompat._backends.cpp.values import (
     substituted,
     views,
 )
+from hopcompat._ir.layouts import Order
 
 # A thread is worth waking for this many operations on elements.
 _WORK_FOR_A_THREAD = 2**18

@@ -10,9 +10,7 @@ from typing import NamedTuple
 from hopcompat._backends.cpp.code import LARGEST_KEPT, Code
 from hopcompat._backends.cpp.dims import Shape
 from hopcompat._backends.cpp.values import Lookup, Value, View, parts, views
-
-# Dimensions, from the outermost in memory or in a nest
-Order = tuple[int, ...]
+from hopcompat._ir.layouts import Order
 
 LANES = 16  # of the widest vector
 FEWEST_LANES = 4

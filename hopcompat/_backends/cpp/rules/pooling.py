@@ -54,8 +54,7 @@ class _Pool(NamedTuple):
     def place(self, steps: Shape) -> View:
         """For each tap, where it lies in a tensor with these strides."""
         start = -sum(width * step for width, step in zip(self.padding, steps))
-        strides = (by * step for factors in (self.stride, self.dilation) for by, step in zip(factors, steps))
-        return position(start, (*self.positions, *self.kernel), tuple(strides))
+        return self.windows(position(start, self.sizes, steps))
 
     def flat_index(self) -> Value:
         """For each tap its index in a flat image, or -1 in the padding."""
