@@ -48,6 +48,7 @@ class Site:
     changed_later: frozenset[str] = frozenset()  # those whose lists, dicts and other objects it may change
     writes_others_later: bool = False  # whether it may write to what the loop names and does not assign
     with_other_names: frozenset[str] = frozenset()  # the variables that may start as a view or a second name
+    escaping: frozenset[str] = frozenset()  # those that the code after a loop may return, store or hand to other code
     lists: tuple[Growing, ...] = ()
     latches: tuple[tuple[str, bool], ...] = ()  # each variable that a loop tests, and only ever sets to this value
     going: str | None = None  # the flag that says whether a loop makes another trip

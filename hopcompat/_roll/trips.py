@@ -107,8 +107,9 @@ class Trip:
                 objects.note_items(name, [part for part in parts if type(part) is not Segment])
             start.check(self.site, after, self.settled)
             for (name, _), packed in items.items():
+                escapes = name in self.site.escaping or name in outcomes.current.outer
                 for tensor in packed.tensors:
-                    identity.note_item(name, tensor, name in self.site.written_later)
+                    identity.note_item(name, tensor, name in self.site.written_later, escapes)
             aliases.check_trip(items, [tensor for name in written for tensor in new[name].tensors])
             if self.notes is not None:
                 aliases.note_side(self.notes, {**new, **items})

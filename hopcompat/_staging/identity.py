@@ -44,6 +44,7 @@ class _Item(NamedTuple):
     name: str
     tensor: Tensor
     is_written_later: bool
+    escapes: bool  # whether other code than the loop's function may get the list
 
 
 @dataclasses.dataclass(eq=False)
@@ -112,9 +113,9 @@ def is_skipping() -> bool:
     return (frame := _current()) is not None and frame.is_skipping
 
 
-def note_item(name: str, tensor: Tensor, is_written_later: bool) -> None:
+def note_item(name: str, tensor: Tensor, is_written_later: bool, escapes: bool) -> None:
     if (frame := _current()) is not None:
-        frame.items.append(_Item(name, tensor, is_written_later))
+        frame.items.append(_Item(name, tensor, is_written_later, escapes))
 
 
 def note_rebuilt(name: str, value: object) -> None:
@@ -295,6 +296,7 @@ class Identities:
         self._check_autograd(run)
         self._check_writes(run, captured)
         if call.references is not None:
+            self._check_first_items(run, call.references.settled)
             self._check_later_writes(run, call.references.writes_others_later)
 
     def aliases(self, tensors: list[Tensor]) -> Aliases | None:
@@ -416,6 +418,17 @@ class Identities:
             inputs = [pair for trace in captured.traces for pair in trace.inputs.items()]
             read = {variable for variable, node in inputs if node.users and variable in captured.others}
             aliasing.check_inputs([*own.values(), *read], [own[variable] for variable in buffers])
+
+    def _check_first_items(self, run: _Followed, settled: int) -> None:
+        """Whoever gets a list may write to its items. Those that are the first values of carries come from Python."""
+        flow = run.flow
+        for item, origins in zip(run.frame.items, run.items) if self._counts else ():
+            starts = {origin.number for origin in origins if origin.kind == "start"}
+            passing = [carry for carry in starts | flow.upstream(starts) if carry not in flow.upstream([carry])]
+            named = [carry for carry in passing if (use := self._uses[carry]) and use.has_other_names]
+            if item.escapes and any(map(self._is_visible, named)) and len(passing) > settled:
+                message = f"It adds the first value of `{self._call.carry_names[named[0]]}` to `{item.name}`."
+                self._peel(len(passing) - settled, f"{message}\nAdd a `.clone()`.")
 
     def _check_later_writes(self, run: _Followed, writes_others: bool) -> None:
         """A result that may be a view, or may have another name, is a copy. No write after the loop may show that."""

@@ -179,7 +179,9 @@ def test_a_sample():
 
 
 @pytest.mark.usefixtures("_without_a_compiler")
-@pytest.mark.parametrize("seed", [29, 67, 81], ids=["repeated item", "error in a draft", "swap in a branch"])
+@pytest.mark.parametrize(
+    "seed", [29, 67, 81, 300], ids=["repeated item", "error in a draft", "swap in a branch", "first item"]
+)
 def test_hard_programs(seed):
     with mock.patch.object(fixed_point._Facts, "trace", autospec=True, side_effect=fixed_point._Facts.trace) as trace:
         is_rolled(seed)

@@ -208,6 +208,40 @@ def a_total_of_its_own_that_is_written_later(o):
     return total
 
 
+@rolls
+def returned_list_of_starts(o):
+    h, before = o.u, []
+    for row in o.x:
+        before.append(h)
+        h = h * 0.5 + row
+    return before
+
+
+@rolls
+def stored_list_of_two_starts(o):
+    old, new, before = o.u, o.v, []
+    for row in o.x:
+        before.append(old)
+        old, new = new, old * 0.5 + row
+    o.before = before
+
+
+@rolls
+def list_of_an_attribute_s_values(o):
+    o.before = []
+    for row in o.x:
+        o.before.append(o.u)
+        o.u = o.u * 0.5 + row
+
+
+@rolls
+def list_of_starts_in_a_while(o):
+    h, o.before = o.u, []
+    while len(o.before) < 6 and h.sum() < 99:
+        o.before.append(h)
+        h = h * 0.5 + 1
+
+
 # Objects
 
 
@@ -518,6 +552,19 @@ def test_all_that_the_caller_can_reach_is_python_s(function, target):
     messages = [str(warning.message) for warning in caught if warning.filename == __file__]
     assert [cause in message for message in messages] == ([] if cause is None else [True])
     assert cause is not None or any(lowering.call.repeats for lowering in seen)
+
+
+def test_a_list_that_is_only_stacked_costs_no_first_trip():
+    def stacked(o):
+        h, before = o.u, []
+        for row in o.x:
+            before.append(h)
+            h = h * 0.5 + row
+        return torch.stack(before)
+
+    with lowerings() as seen:
+        assert_same(prepared(stacked, LOWERED)(world(7)), stacked(world(7)))
+    assert [lowering.call.trips for lowering in seen] == [7]
 
 
 def test_a_program_knows_the_fields_of_an_object_that_the_body_only_hands_on():

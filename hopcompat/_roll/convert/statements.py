@@ -123,6 +123,7 @@ class _Converter:
             afterwards = writes.Afterwards(self._function, node)
             site.written_later, site.changed_later = afterwards.written, afterwards.changed
             site.writes_others_later, site.with_other_names = afterwards.writes_others, afterwards.with_other_names
+            site.escaping = afterwards.escaping
         if (found := self._found.get(node)) is not None:
             site.subscripts = tuple(found.subscripts)
             site.lists += tuple(map(Growing, found.collectors))

@@ -78,6 +78,12 @@ def _kept(node: ast.AST) -> set[str]:
     return _all_roots([*node.args, *(keyword.value for keyword in node.keywords)])
 
 
+def _escaping(node: ast.AST) -> set[str]:
+    """The variables that this node gives to other code."""
+    is_stored = isinstance(node, ast.Assign) and not all(isinstance(target, ast.Name) for target in node.targets)
+    return _roots(getattr(node, "value", None)) if is_stored or isinstance(node, ast.Return) else _kept(node)
+
+
 def _written(node: ast.AST) -> set[str]:
     """The variables through which this node writes to a tensor."""
     if isinstance(node, ast.AugAssign):
@@ -111,6 +117,7 @@ class Afterwards:
         later = [node for node in nodes[nodes.index(around[0]) :] if node not in inside]
         self._links = [(_roots(target), _roots(value)) for target, value in _assignments(later)]
         self.changed = self._through_links({name for node in later for name in _changed(node)})
+        self.escaping = self._through_links({name for node in later for name in _escaping(node)})
         starts = [(_roots(target), _roots(value) | _kept(value)) for target, value in _assignments(before)]
         second_names = [name for target, value in starts if value for name in target | value]
         second_names += _all_roots(target for target, value in _assignments(before) if _is_opaque(value))
