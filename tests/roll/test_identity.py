@@ -209,6 +209,27 @@ def a_total_of_its_own_that_is_written_later(o):
 
 
 @rolls
+def counter_after_a_possible_view(o):
+    best, count = o.u * 1, 0
+    for row in o.x:
+        if row.sum() > count:
+            best = row
+    count += 2 * count + 1
+    return best * count
+
+
+@stays_python("writes in place")
+def counter_that_becomes_a_tensor(o):
+    best, count = o.u * 1, 0
+    count = o.x if count == 0 else count
+    for row in count:
+        if row.sum() > 0:
+            best = row
+    count += 1
+    return best * 1
+
+
+@rolls
 def returned_list_of_starts(o):
     h, before = o.u, []
     for row in o.x:

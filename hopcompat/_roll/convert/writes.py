@@ -101,6 +101,26 @@ def _written(node: ast.AST) -> set[str]:
     return found
 
 
+def _numbers(function: ast.FunctionDef) -> set[str]:
+    """The variables that only ever get arithmetic of literals and of each other. For them, `+=` writes to no tensor."""
+    nodes = list(syntax.own_nodes(function.body))
+    values = dict(_assignments(node for node in nodes if isinstance(node, ast.Assign) and len(node.targets) == 1))
+    values |= {node.target: node.value for node in nodes if isinstance(node, ast.AugAssign)}
+    stores = [node for node in ast.walk(function) if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)]
+    shared = [node.names for node in ast.walk(function) if isinstance(node, (ast.Global, ast.Nonlocal))]
+    otherwise_bound = syntax.bound(node for node in nodes if isinstance(node, (ast.alias, ast.pattern)))
+    names = {store.id for store in stores}.difference(syntax.parameters(function.args), otherwise_bound, *shared)
+
+    def is_number(node: ast.AST | None) -> bool:
+        if isinstance(node, (ast.BinOp, ast.UnaryOp)):
+            return all(is_number(part) for part in ast.iter_child_nodes(node) if isinstance(part, ast.expr))
+        return isinstance(node, ast.Constant) or (isinstance(node, ast.Name) and node.id in names)
+
+    while others := {store.id for store in stores if not is_number(values.get(store))} & names:
+        names -= others
+    return names
+
+
 def _changed(node: ast.AST) -> set[str]:
     """The variables through which this node changes a list, a dict or another object."""
     is_store = isinstance(node, (ast.Attribute, ast.Subscript)) and not isinstance(node.ctx, ast.Load)
@@ -125,7 +145,7 @@ class Afterwards:
         self.with_other_names = frozenset([*second_names, *syntax.parameters(function.args)])
         # A write to `x` after the loop reaches what the loop knows as a view that was taken before it.
         self._links += [*starts, *(link[::-1] for link in starts)]
-        self.written = self._through_links({name for node in later for name in _written(node)})
+        self.written = self._through_links({name for node in later for name in _written(node)} - _numbers(function))
         self.writes_others = not self.written.isdisjoint(syntax.names(loop) - syntax.bound([loop]))
 
     def _through_links(self, names: set[str]) -> frozenset[str]:
