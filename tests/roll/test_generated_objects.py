@@ -5,6 +5,7 @@ Validation is off, so that the tracer alone must be right. Set HOPCOMPAT_SEEDS, 
 
 import contextlib
 import dataclasses
+import itertools
 import linecache
 import os
 import random
@@ -20,6 +21,7 @@ import hopcompat as hc
 from hopcompat import _context
 from hopcompat._backends import compilers
 from hopcompat._staging import fixed_point
+from hopcompat._trace import deadline
 
 pytestmark = pytest.mark.skipif(DEVICE != "cpu", reason="the front end is the same on every device")
 
@@ -186,6 +188,20 @@ def test_hard_programs(seed):
     with mock.patch.object(fixed_point._Facts, "trace", autospec=True, side_effect=fixed_point._Facts.trace) as trace:
         is_rolled(seed)
     assert 0 < trace.call_count < 1000, "the traces did not settle"
+
+
+@pytest.mark.usefixtures("_without_a_compiler")
+@pytest.mark.parametrize(("seed", "calls"), [(67, 5), (67, 60), (213, 20), (213, 400), (428, 150)])
+def test_a_trace_that_runs_out_of_time_leaves_nothing_behind(seed, calls, monkeypatch):
+    left = itertools.count(calls, -1)
+
+    def check():
+        if next(left) < 0:
+            raise deadline.Passed
+
+    monkeypatch.setattr(deadline, "check", check)
+    is_rolled(seed)
+    assert next(left) < 0
 
 
 @pytest.mark.full
