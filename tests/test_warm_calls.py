@@ -102,9 +102,37 @@ class Loops(nn.Module):
             ys.insert(0, (h + 1, h * 2))
         return count, ys
 
+    def until_it_settles(self, xs):
+        h, count, limit = xs[0] * 1, 0, 0.2 * xs.abs().min()
+        while h.abs().max() > limit:
+            h, count = self.cell(self.norm(h)).tanh() * h * self.gain, count + 1
+        return h, count
+
+    def with_a_break(self, xs):
+        h, last = xs.sum(0), -1
+        for t in range(2, 2 * len(xs), 2):
+            h, last = self.cell(h) * self.gain + t, t
+            if h.sum() > 60:
+                break
+        return h, last
+
+    def after_a_first_trip(self, xs):
+        h, change = xs[0] * 1, None
+        while change is None or change > 1e-2:
+            new = self.cell(h * self.gain)
+            h, change = new, (new - h).abs().max()
+        return h, change
+
+    def with_its_starts(self, xs):
+        h, before = xs[0], []
+        for t, x in enumerate(xs, 1):
+            before.append(h)
+            h = self.cell(x + xs[t - 1], h) * self.gain / t
+        return h, before
+
 
 @pytest.mark.parametrize("grad", [False, True])
-@pytest.mark.parametrize("name", ["over_rows", "from_none", "into_a_tensor", "zipped"])
+@pytest.mark.parametrize("name", [name for name in vars(Loops) if not name.startswith("_")])
 def test_a_warm_loop_needs_no_attempt_and_follows_every_change(name, grad):
     model = copy.deepcopy(twin := Loops()).to(DEVICE)
     compiled = hc.compile(getattr(hc.roll(model, strict=True), name))
@@ -128,6 +156,43 @@ def test_a_warm_loop_needs_no_attempt_and_follows_every_change(name, grad):
     attempts_for(1 + grad, 2, 3), attempts_for(5, 4, 3)
     model.gain = twin.gain = -1
     assert attempts_for(5, 4, 3)
+
+
+def test_a_warm_while_follows_its_range():
+    def halved(x, numbers):
+        total = 0
+        for i in numbers:
+            x, total = x / 2, total + i
+            if x.sum() < 1:
+                break
+        return x, total
+
+    compiled = hc.compile(hc.roll(halved, strict=True))
+    ranges = [range(5), range(9), range(40), range(1), range(0), range(3, 9), range(3, 30, 4), range(9, 0, -1)]
+    with compiled_runs() as ran:
+        for numbers in ranges:
+            for start in (100.0, 100.0, 1e4, 0.0):
+                x = torch.full((2,), start, device=DEVICE)
+                assert_same(compiled(x, numbers), halved(x, numbers))
+    assert ran or ON_XLA
+
+
+@pytest.mark.parametrize("trips", [0, 3])
+def test_a_warm_loop_without_gradients_notices_a_tensor_that_requires_them(trips):
+    def run(o, x, trips):
+        while trips > 0:
+            o.last, x, trips = x * 2, x.sin(), trips - 1
+        return x + o.last
+
+    compiled, one = hc.compile(hc.roll(run, strict=True)), torch.ones(2, device=DEVICE)
+    for _ in range(2):
+        compiled(types.SimpleNamespace(last=one * 3), one, torch.tensor(3))
+    for flags in (True, False), (False, True):
+        last, x = (one.clone().requires_grad_(flag) for flag in flags)
+        results = [f(types.SimpleNamespace(last=last), x, torch.tensor(trips)) for f in (compiled, run)]
+        assert_same(*results)
+        if results[1].requires_grad:
+            assert_same(*(torch.autograd.grad(result.sum(), last if flags[0] else x) for result in results))
 
 
 def test_an_error_in_a_warm_loop_is_pythons():

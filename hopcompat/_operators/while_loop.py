@@ -108,6 +108,7 @@ class While:
     paused: int = 0  # after how many trips the stretch before this one has
     most_trips: int | torch.SymInt | None = None  # a bound that the test itself enforces
     made: Tensor | None = None  # how many trips have followed those that are `done`, in stretches that paused
+    holdings: tuple[object, ...] | None = None  # all that the functions hold, so that a guard need not look into them
 
     def run(self) -> tuple[Tree, ...]:
         loop = self
@@ -194,6 +195,8 @@ class While:
             )
 
         given = (self.label, cond_fn, body_fn, tuple(control), carry.given, is_allowed, self.checkpoints, answer)
+        if self.holdings is not None and limit is None:
+            return Request(self.users_fn, (*self.holdings, *control, *carry.tensors), build)
         return Request(self.users_fn, given, build)
 
     def _finished(self, final: list[Tensor]) -> tuple[Tree, ...]:

@@ -52,7 +52,7 @@ class _Entry:
     index: torch.device
     is_lazy: bool  # on XLA
     validation: Validation
-    tensors: int  # how many a call gives it
+    tracked: list[bool]  # for each tensor of a call, whether it requires grad
     born: int = 0  # in which call of the compiled function
     parts: list[CompiledPart] = field(default_factory=list)
     direct: Direct | None = None
@@ -62,7 +62,7 @@ class _Entry:
     def build(self, compiler: Compiler) -> None:
         self.parts = [CompiledPart(part, self.index, self.sizes, self.length, compiler) for part in self.program.parts]
         self.is_compiled = compiler is not interpreted
-        self.direct = Direct.of(self.program, self.parts, self.tensors)
+        self.direct = Direct.of(self.program, self.parts, self.tracked)
         self.validation.start_over(compiler)
 
     def is_untried(self, match: Match) -> bool:
@@ -93,6 +93,7 @@ class _Site:
     sees_length: bool = False  # If so, a scan's length is a size like any other.
     is_fixed: bool = False  # whether its programs get no symbols, because one that had some was wrong
     has_warned: bool = False
+    may_pause: bool = False  # whether any of its programs may
 
     def find(self, given: tuple[object, ...]) -> tuple[_Entry, Match] | str:
         """Otherwise, the name of what differs from the call before."""
@@ -139,9 +140,9 @@ class Programs:
         return Programs, (self._compiler, self._dynamic)
 
     def warm_call(self, body: object, given: tuple[object, ...]) -> tuple[list[Tensor], Tree] | None:
-        """Runs a program that fits and is trusted, if there is one. Otherwise it does nothing."""
+        """Runs a program that fits, is trusted and runs to its end, if there is one. Otherwise it does nothing."""
         site = self._site(body)
-        found = site.find(given)
+        found = "" if site.may_pause else site.find(given)
         if isinstance(found, str) or not (entry := found[0]).is_compiled or entry.is_untried(match := found[1]):
             return None
         entry.is_reused = True
@@ -209,6 +210,7 @@ class Programs:
         is_wasted = sum(born < self.calls for born in unused) >= MOST_UNUSED or len(unused) >= MOST_PROGRAMS
         entry = self._stage(site, request, call, interpreted if is_wasted else self._compiler)
         entry.born = self.calls
+        site.may_pause |= entry.program.may_pause
         if is_wasted:
             site.warn(call.label, f"{found} keeps changing. Keep a number in a tensor, and clone a view")
         match = entry.guard(request.given)
@@ -295,7 +297,7 @@ class _Staging:
             call.index_device,
             any(i.spec.device.type == "xla" for i in staged.program.inputs),
             Validation(staged, sizes, hidden, has_floats=bool(floats)),
-            len(staged.arguments.tensors),
+            [tensor.requires_grad for tensor in staged.arguments.tensors],
         )
         entry.build(self.compiler)
         entry.validation.allow_for(time.perf_counter() - start)

@@ -1,4 +1,4 @@
-"""The short way through a kept program without grad: from the call's tensors straight to the C++.
+"""The short way through a kept program that no gradient passes: from the call's tensors straight to the C++.
 
 `execute` decides on every call where each operand comes from and what becomes of each result. Here that is done once.
 """
@@ -38,12 +38,15 @@ class _Step(NamedTuple):
 
 class Direct:
     @classmethod
-    def of(cls, program: Program, compiled: Sequence[CompiledPart], count: int) -> Direct | None:
-        """`count` is the number of the call's tensors. None if the program needs more than this class does."""
-        is_plain = not torch.is_grad_enabled() and program.label != "associative_scan"
+    def of(cls, program: Program, compiled: Sequence[CompiledPart], tracked: Sequence[bool]) -> Direct | None:
+        """`tracked` says which of the call's tensors require grad. None if the program needs more than this does."""
+        # A guard does not ask that of a place's tensor if the body only replaces it.
+        may_track = any(tracked) or any(given.role is Role.REBOUND for given in program.inputs)
+        may_track |= any(part.plan is not None for part in program.parts)
+        is_plain = not (torch.is_grad_enabled() and may_track) and program.label != "associative_scan"
         if not is_plain or any(part.is_transformed or part.padding or any(part.orders) for part in program.parts):
             return None
-        return cls(program, compiled, count) if all(part.is_cpp for part in compiled) else None
+        return cls(program, compiled, len(tracked)) if all(part.is_cpp for part in compiled) else None
 
     def __init__(self, program: Program, compiled: Sequence[CompiledPart], count: int) -> None:
         self._program, self._steps = program, list[_Step]()

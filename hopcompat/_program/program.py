@@ -89,3 +89,8 @@ class Program:
     aliases: Aliases | None = None  # which results are, in Python, objects with other names
     finish: Callable[[Tree, Sequence[object]], Tree] | None = None  # from the call's `Ending`
     cause: str | None = None  # If it is a loop's first trip, why the loop could not be traced whole.
+
+    @property
+    def may_pause(self) -> bool:
+        """Whether it is a while loop that stops when the buffers of its growing carries may be full."""
+        return any(part.padding is not None and part.padding.wanted is not None for part in self.parts)

@@ -6,7 +6,6 @@ import contextlib
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,9 +14,6 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from hopcompat import _compat, _context, _trees
 from hopcompat._compat.transforms import in_vmap
 from hopcompat._ir.slices import Part
-from hopcompat._operators.carry import Carry
-from hopcompat._operators.peeling import Peeling
-from hopcompat._operators.while_loop import While
 from hopcompat._roll import (
     aliases,
     collecting,
@@ -30,6 +26,7 @@ from hopcompat._roll import (
     shortcuts,
     slices,
     surroundings,
+    whiles,
     zeros,
 )
 from hopcompat._roll.branches import is_traced
@@ -41,9 +38,8 @@ from hopcompat._roll.scans import Values, scan
 from hopcompat._roll.sequences import Count, Counted, Range
 from hopcompat._roll.sites import Notes, Site
 from hopcompat._roll.surroundings import NOTHING
-from hopcompat._roll.trips import AddsItems, Body, State, Trip
+from hopcompat._roll.trips import Body, State, Trip
 from hopcompat._roll.variables import UNBOUND, Variables
-from hopcompat._state.numbers import as_tensor
 from hopcompat._trace.numbers import Number
 from hopcompat._trace.session import current_session, sizes_may_vary
 
@@ -216,22 +212,22 @@ class Attempt:
         earlier = self._earlier_items()
         with self._emptied() as (trip, carry):
             step = self._collecting(trip, carry, earlier)
-            first, second = (self._variables.pack("item", sequence.at(self.done + i)) for i in (0, 1))
-            steps = [b - a for a, b in zip(first.tensors, second.tensors)]
-            left = None if count is None else as_tensor(count - self.done, device)
-            counting = _Counting(step, trip, steps)
-            state = Carry((carry, first, left), device, "body_fn", lambda: ["carry", "item", "left"], None, True)
-            loop = While("while_loop", counting.goes_on, counting, counting, state, device, Peeling.none())
-            loop.references = functools.partial(step.references, carry)
-            loop.most_trips = count - self.done if type(count) in (int, torch.SymInt) else None
+            counters = whiles.counters(sequence, self.done, device)
+            signature = trip.signature(carry, counters) if step is trip and self._listens else None
+            most_trips = count - self.done if type(count) in (int, torch.SymInt) else None
             with _context.setting(trips_before=self.done):
-                outcome = loop.stretch()
-        if not isinstance(outcome, While):
-            self._finish(trip, outcome[0])
-            return False
-        self._finish(trip, outcome.carry.initial[0], is_last=False)
-        self.done += outcome.paused
-        return True
+                final, paused = whiles.stretch(step, trip, carry, counters, most_trips, signature)
+        self._finish(trip, final, is_last=paused is None)
+        if paused is not None:
+            self.done += paused
+        elif signature and self._is_repeatable:
+            shortcuts.remember_while(trip, signature, carry, sequence, self.done)
+        return paused is not None
+
+    @property
+    def _is_repeatable(self) -> bool:
+        """Whether one operator has made all the trips that were not peeled, with no stand-in and no output."""
+        return self.done == self._plan.peeled and not self._plan.bounds_index and self._plan.surroundings == NOTHING
 
     def _as_scans(self) -> None:
         count = self._sequence.count
@@ -293,9 +289,8 @@ class Attempt:
             with _context.setting(copied=copied, trips_before=self.done):
                 final, outputs = scan(step, self._body, carry, rows, step.references, bool(read), signature, bases)
         self._finish(trip, {**final, **written}, is_last)
-        is_whole = not (self.done or self._plan.bounds_index) and self._plan.has_slices
-        if signature and is_whole and self._plan.surroundings == NOTHING:
-            shortcuts.remember(trip, signature, carry, rows)
+        if signature and self._is_repeatable and self._plan.has_slices and site.going is None:
+            shortcuts.remember_scan(trip, signature, carry, rows, self.done)
         for name, holder in trip.repeated:
             self._variables[name].extend([self._variables[holder]] * length)
         for growing in trip.lists:
@@ -318,27 +313,3 @@ def _after(start: Count, rows: Tensor) -> Tensor:
     if type(start) is int and start == 0:
         return rows
     return Part(0, start, rows.shape[0] - start).of(rows) if _compat.is_tracing() else rows[start:]
-
-
-class _Counting:
-    """The body and the test of a `while_loop` over ranges."""
-
-    def __init__(self, step: Trip | Collecting, trip: Trip, steps: list[Tensor]) -> None:
-        self.step, self.trip, self.steps = step, trip, steps
-
-    @property
-    def __code__(self) -> Any:
-        """`hopcompat.compile` tells loops apart by this."""
-        return self.trip.body.__code__
-
-    def __call__(self, carry: State, item: Packed, left: Tensor | None) -> tuple[State, Packed, Tensor | None]:
-        carry, items = self.step(carry, {"item": item})
-        if items or self.trip.repeated:
-            raise AddsItems("It adds to a list.")
-        following = Packed([number + step for number, step in zip(item.tensors, self.steps)], item.form)
-        return carry, following, None if left is None else left - 1
-
-    def goes_on(self, carry: State, item: Packed, left: Tensor | None) -> Tensor:
-        going = self.trip.site.going
-        flags = ([] if going is None else [carry[going].tensors[0]]) + ([] if left is None else [left > 0])
-        return flags[0] & flags[-1] if flags else torch.ones((), dtype=torch.bool, device=self.trip.device)

@@ -77,7 +77,9 @@ def _run_short(site: Site, items: Iterable[object], body: Body) -> None:
 
 def repeat(number: int, body: Body) -> None:
     """A `while` loop."""
-    with_same_draws(sites[number], _Loop(sites[number], body, Range(0, 1, None), ()).run)
+    site, trips = sites[number], Range(0, 1, None)
+    if not shortcuts.take(site, trips, body, ()):
+        with_same_draws(site, _Loop(site, body, trips, ()).run)
 
 
 class _Loop:
@@ -200,6 +202,10 @@ class _Loop:
             if not self._is_undone or not self._is_failure(error, plan):
                 raise
             raise _Failed(error) from None
+        if self._done:
+            with _context.setting(trips_before=self._done):
+                if shortcuts.take(self._site, self._sequence, self._body, self._finders, self._done):
+                    return
         loop = self._site, self._body, self._sequence, self._finders, self._variables, self._device
         attempt = Attempt(*loop, plan, self._ends_on_tensor, self._done, self._listens)
         try:

@@ -48,8 +48,8 @@ def scan(
             [flat_step],
             start.tensors,
             xs.tensors,
-            carry_names=_names(carry),
-            xs_names=_names(rows),
+            carry_names=names(carry),
+            xs_names=names(rows),
             fills_lists=True,
             reads_lists=reads_lists,
             items_of=lambda outputs: named_items(split(outputs.tensors, outputs.form)),
@@ -96,7 +96,7 @@ def of_all_trips(items: Tensor) -> Tensor:
     )
 
 
-def _names(values: Values) -> list[str]:
+def names(values: Values) -> list[str]:
     def name(key: object, position: int, count: int) -> str:
         return (shown(key) if isinstance(key, str) else "(a row)") + (f"[{position}]" if count > 1 else "")
 

@@ -123,7 +123,7 @@ class Trip:
 
     def signature(self, carry: State, rows: Values) -> Signature | None:
         """None unless its `body` and its `bases` are the only objects that it holds."""
-        if self.kept or self.earlier or self.notes or self.count is not None or self.least_index is not None:
+        if self.kept or self.earlier or self.notes or self.count is not None:
             return None
         subscripts = [(number, subscript) for number, (_, subscript) in self.bases.items()]
         fields = vars(self) | {"body": None, "bases": subscripts, "blanks": repr(self.blanks), "earlier": None}

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import enum
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -29,6 +29,17 @@ def shown(name: str) -> str:
         if name.startswith("__items")
         else name
     )
+
+
+def pack_variable(name: str, value: object, device: torch.device) -> Packed:
+    if not name.startswith(FLAG):
+        return pack(value, shown(name), device)
+    flag = (
+        value.to(device)
+        if isinstance(value, Tensor)
+        else torch.full((), cast(bool, value), dtype=torch.bool, device=device)
+    )
+    return Packed([flag], BARE_TENSOR)
 
 
 class Variables:
@@ -85,11 +96,7 @@ class Variables:
         return state
 
     def pack(self, name: str, value: Any) -> Packed:
-        if not name.startswith(FLAG):
-            return pack(value, shown(name), self._device)
-        is_traced = isinstance(value, Tensor)
-        flag = value.to(self._device) if is_traced else torch.full((), value, dtype=torch.bool, device=self._device)
-        return Packed([flag], BARE_TENSOR)
+        return pack_variable(name, value, self._device)
 
     def assign(self, state: Mapping[str, Packed]) -> None:
         """Take what an operator returned, or what it gives a trip."""
