@@ -142,7 +142,11 @@ class Recorder(FakeTensorMode):
             return result
         self.paused = True
         try:
-            result = super().__torch_dispatch__(func, types, args, kwargs)
+            # Only the Python dispatcher finds a meta kernel for padding that takes symbolic sizes.
+            with (
+                _compat.enable_python_dispatcher() if func is aten.constant_pad_nd.default else contextlib.nullcontext()
+            ):
+                result = super().__torch_dispatch__(func, types, args, kwargs)
             if has_local_sizes:
                 note_silent(func, args, result)
         finally:

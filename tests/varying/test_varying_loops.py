@@ -57,7 +57,7 @@ def test_compiled_with_gradients(function):
     assert compare(function, [inputs(9, grad=True), inputs(13, grad=True)], "compiled")
 
 
-@loops("from_no_row")
+@loops("from_no_row", "along_two_dimensions")
 def test_with_the_options_of_inductor(function):
     compiled = hc.compile(hc.roll(function, strict=True), options={"size_asserts": True})
     with compiled_runs() as ran:
