@@ -55,6 +55,8 @@ def ratios(device: str) -> Iterator[Ratio]:
     for name, contender in ("scan", OURS), ("roll", "roll"):
         pair = job("three-steps", contender), job("three-steps", "python")
         yield Ratio("short", f"three steps of a GRU cell of width 8 by `{name}`, time over Python's", "call", pair)
+    pair = job("newton", "roll"), job("newton", "python")
+    yield Ratio("short", "seven trips of Newton's method as a rolled `while`, time over Python's", "call", pair)
     pair = job("no-loop", "roll"), job("no-loop", "python")
     yield Ratio("short", "a rolled model with no loop, time over its own", "call", pair)
     pair = job("lstm-64", "torch.compile", True), job("lstm-64", OURS, True)

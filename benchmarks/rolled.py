@@ -85,9 +85,26 @@ class NoLoop(nn.Module):
         return self.head(self.second(self.first(x))).softmax(-1)
 
 
+class Newton(nn.Module):
+    """Square roots, in a `while` of seven small trips."""
+
+    steps = 7
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.register_buffer("data", torch.linspace(1, 100, 16))
+
+    def python(self, x: Tensor) -> Tensor:
+        root = x.clone()
+        while (root * root - x).abs().max() > 1e-4:
+            root = (root + x / root) / 2
+        return root
+
+
 PYTHON_LOOPS: dict[str, Callable[..., nn.Module]] = {
     "tagger": Tagger,
     "filler": Filler,
     "three-steps": partial(Gru, 3, 2, 8, 8),
     "no-loop": NoLoop,
+    "newton": Newton,
 }
