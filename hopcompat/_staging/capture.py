@@ -130,6 +130,10 @@ class Capture:
             self._after_each()
         if self._may_hand_on:
             runs[0].trace.differentiable |= {c for c in self._carries if c.requires_grad and c in runs[0].trace.outputs}
+        if not self.call.repeats:  # A side hands on, with its gradient, what only other sides replace.
+            replaced = {v for run in runs for v in run.trace.outputs if isinstance(v, Variable) and v.requires_grad}
+            for run in runs:
+                run.trace.differentiable |= replaced - run.trace.outputs.keys()
         return runs
 
     def _run_again(self, sessions: contextlib.ExitStack) -> _FunctionTrace:
