@@ -258,6 +258,8 @@ def _snapshot(tensor: Tensor, position: int, given: Input | None) -> Tensor:
         return copies.opaque(tensor.detach(), position)
     if given is not None and given.is_written:  # `bind` has copied it.
         return tensor
+    if given is not None and given.is_written_later:
+        return tensor.clone()
     return tensor.clone() if may_be_written(tensor, None if given is None else given.role) else tensor
 
 

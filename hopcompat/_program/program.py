@@ -41,6 +41,7 @@ class Input:
     is_quiet: bool  # written behind autograd's back, as BatchNorm does
     writes: tuple[tuple[str, str], ...]  # the operator and the line of each write
     is_read_late: bool = False  # after a write to state, which it may be a second name of in a body around this one
+    is_written_later: bool = False  # whether the code after a rolled loop may write to it in place
 
 
 @dataclass(frozen=True, eq=False)

@@ -156,8 +156,14 @@ class _Cutter:
                 is_quiet=all(variable in trace.quiet for trace in writers),
                 writes=tuple(write for trace in writers for write in trace.written[variable]),
                 is_read_late=not writers and (is_read_again or any(variable in trace.late for trace in traces)),
+                is_written_later=self._may_be_written_later(variable),
             )
         return self._inputs[variable]
+
+    def _may_be_written_later(self, variable: Variable) -> bool:
+        references = self._call.references
+        is_computed = variable.role is Role.CAPTURED and not variable.is_leaf
+        return is_computed and references is not None and references.writes_others_later
 
     def _most_trips(self) -> Size | int | None:
         """Only an export without while loops needs it."""
