@@ -47,6 +47,7 @@ class References(NamedTuple):
     writes_others_later: bool  # whether the code after the loop writes in place to something else that the loop names
     settled: int  # how many trips have run in Python since a trace asked for that
     makes_a_trip: bool
+    has_tracked_items: bool  # under `no_grad`, whether a row stands for an item of a list that requires grad
 
 
 @dataclass

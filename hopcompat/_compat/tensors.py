@@ -41,6 +41,11 @@ def tracked_layer(tensor: Tensor) -> Tensor:
     return layer if layer.requires_grad else tensor
 
 
+def base_of(tensor: Tensor) -> Tensor:
+    """What autograd takes it to be a view of, or else itself."""
+    return tensor if tensor._base is None else tensor._base
+
+
 def requires_grad(tensor: Tensor) -> bool:
     """For autograd, or for any `torch.func` transform around."""
     return tracked_layer(tensor).requires_grad

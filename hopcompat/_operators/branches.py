@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
@@ -85,8 +86,12 @@ def _take(function: Callable[..., R], operands: Sequence[object], device: torch.
 
 
 def _lower(
-    label: str, index: Tensor, branches: list[Callable[..., R]], operands: Sequence[object], device: torch.device
+    label: str, index: Tensor, branches: Sequence[Callable[..., R]], operands: Sequence[object], device: torch.device
 ) -> R:
+    if _is_under_no_grad():  # What a side only hands on keeps its gradient.
+        sides = [torch.no_grad()(functools.partial(function, *operands)) for function in branches]
+        with torch.enable_grad():
+            return _lower(label, index, sides, (), device)
     operands = list(operands)  # In a list, an int that varies can give way to a symbol.
 
     def take(function: Callable[..., R]) -> R:
@@ -109,6 +114,14 @@ def _lower(
         return branch
 
     return lower(Request(branches[0], (label, index, tuple(branches), take, device), build))[1]
+
+
+def _is_under_no_grad() -> bool:
+    if torch.compiler.is_dynamo_compiling() or torch.is_grad_enabled() or not _compat.is_tracing():
+        return False
+    from hopcompat._trace.session import is_under_no_grad
+
+    return is_under_no_grad()
 
 
 class _Homes:

@@ -40,7 +40,7 @@ def restored(
         found = [objects.get(outcome[position]) for outcome in outcomes]  # type: ignore[call-overload]
         label = tuple([outcome[position] if held is None else id(held) for outcome, held in zip(outcomes, found)])
         first = firsts.setdefault(label, position)
-        if position in aliases.shared and found[0] is not None and len(set(label)) == 1:
+        if position in aliases.shared | aliases.tracked and found[0] is not None and len(set(label)) == 1:
             is_detached = position in aliases.buffers and outputs[position].requires_grad < found[0].requires_grad
             results[position] = found[0].detach() if is_detached and torch.is_grad_enabled() else found[0]
         elif first in aliases.shared or not aliases.repeats:
@@ -58,7 +58,9 @@ def _selector(program: Program, aliases: Aliases, tensors: list[Tensor], new: di
     else:
         value = next((count for given, count in new.items() if given.name == TRIPS), None)
     is_real = _compat.runs_for_real() and not _compat.is_transformed()
-    return int(value) if isinstance(value, Tensor) and is_real and value.device.type != "xla" else value
+    if not isinstance(value, Tensor) or not is_real:
+        return value
+    return int(value) if value.device.type != "xla" or aliases.tracked else value  # Only a gradient is worth the wait.
 
 
 def _outcomes(aliases: Aliases, selector: object) -> Sequence[Sequence[Hashable]]:

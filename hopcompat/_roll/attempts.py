@@ -285,7 +285,8 @@ class Attempt:
             read = [part for part in (self._sequence, *(part.rows for part in found.values())) if part.are_items]
             is_plain = step is trip and not read and self._listens
             signature, bases = trip.signature(carry, rows) if is_plain else None, [p.base for p in found.values()]
-            copied = listed.copied([source for part in read for source in part.sources])
+            copied = listed.copied(sources := [source for part in read for source in part.sources])
+            trip.has_tracked_items = not torch.is_grad_enabled() and listed.require_grad(sources)
             with _context.setting(copied=copied, trips_before=self.done):
                 final, outputs = scan(step, self._body, carry, rows, step.references, bool(read), signature, bases)
         self._finish(trip, {**final, **written}, is_last)

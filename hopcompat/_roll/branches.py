@@ -31,7 +31,7 @@ from hopcompat._state.numbers import as_tensor
 from hopcompat._state.types import Type, Widening
 from hopcompat._trace import constants
 from hopcompat._trace.numbers import Number
-from hopcompat._trace.session import current_session, sizes_may_vary
+from hopcompat._trace.session import current_session, is_under_no_grad, sizes_may_vary
 from hopcompat._trace.variables import Role
 
 Flag = bool | Tensor
@@ -161,10 +161,14 @@ def choose(
     """
     notes = Notes()
     variables.release()
+    # Under `no_grad`, a tensor that a side leaves alone or adds to a list keeps its gradient.
+    if hands_on := is_under_no_grad():
+        first, second = torch.no_grad()(first), second and torch.no_grad()(second)
     sides = [functools.partial(_traced_side, site, variables, flag.device, notes, side) for side in (first, second)]
     identity.note_skipping(second is None)
     try:
-        results = cond(flag, sides[0], sides[1])
+        with torch.enable_grad() if hands_on else contextlib.nullcontext():
+            results = cond(flag, sides[0], sides[1])
     finally:
         identity.note_skipping(False)
     _take(variables, notes, results, is_padding)

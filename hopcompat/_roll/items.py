@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, NoReturn
+from typing import Any, Concatenate, NoReturn, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from hopcompat import _compat
+from hopcompat import _compat, _trees
 from hopcompat._assertions import ensure
 from hopcompat._errors import TraceError
 from hopcompat._ir import layouts, slices
@@ -24,7 +25,24 @@ from hopcompat._trace.numbers import Number
 from hopcompat._trace.rules.selections import true_positions
 from hopcompat._trace.session import current_session, sizes_may_vary
 
+P = ParamSpec("P")
+T = TypeVar("T")
+Holder = TypeVar("Holder", "Segment", "Items")
+
 _MOST_LOOKBACK = 4
+
+
+def _keeping_gradients(method: Callable[Concatenate[Holder, P], T]) -> Callable[Concatenate[Holder, P], T]:
+    """For a method that only moves items. A list's items keep their gradients, also if `no_grad` is around a read."""
+
+    @functools.wraps(method)
+    def moving(holder: Holder, /, *args: P.args, **kwargs: P.kwargs) -> T:
+        if torch.is_grad_enabled() or not holder.requires_grad:
+            return method(holder, *args, **kwargs)
+        with torch.inference_mode(False) if torch.is_inference_mode_enabled() else torch.enable_grad():
+            return method(holder, *args, **kwargs)
+
+    return moving
 
 
 @dataclass(eq=False)
@@ -39,6 +57,11 @@ class Segment:
     lent: dict[int, tuple[Packed, list[int]]] = field(default_factory=dict)
 
     @property
+    def requires_grad(self) -> bool:
+        return any([tensor.requires_grad for tensor in self.padded.tensors])
+
+    @property
+    @_keeping_gradients
     def rows(self) -> Packed:
         if self.mask is not None and (session := current_session()) is not None:
             if sizes_may_vary():  # The segment may outlive this trace.
@@ -87,6 +110,7 @@ class Segment:
         length = self.padded.tensors[0].shape[0]
         return position - length if position >= 0 and type(length) is int else position
 
+    @_keeping_gradients
     def item(self, position: Any) -> Any:
         """A copy: in Python, a write to one item leaves the others alone."""
         if any(self.idle) and type(position) is int:
@@ -106,6 +130,7 @@ class Segment:
             self.lend(position, item)
         return unpack(item, "an item")
 
+    @_keeping_gradients
     def items(self) -> list[Any]:
         rows = zip(*[lists.items(tensor) for tensor in self.rows.tensors])
         items = [unpack(Packed(list(row), self.padded.form), "an item") for row in rows]
@@ -113,6 +138,11 @@ class Segment:
             items[position] = unpack(item, "an item")
         return items
 
+    @_keeping_gradients
+    def part(self, index: slice) -> Segment:
+        return Segment(self.rows.map(lambda rows: lists.part(rows, index)))
+
+    @_keeping_gradients
     def flipped(self) -> Segment:
         segment = Segment(self.padded.map(lambda rows: rows.flip(0)), None if self.mask is None else self.mask.flip(0))
         segment.idle = self.idle[::-1]
@@ -174,6 +204,11 @@ class Items:
     def has_segments(self) -> bool:
         return not self.is_shared and Segment in map(type, self.parts)
 
+    @property
+    def requires_grad(self) -> bool:
+        held = [value for part in self.parts for value in ([part] if type(part) is Segment else _trees.leaves(part))]
+        return any(value.requires_grad for value in held if isinstance(value, (Segment, Tensor)))
+
     def plain(self) -> list[Any]:
         if self.has_segments:
             self.parts = [item for part in self.parts for item in (part.items() if type(part) is Segment else [part])]
@@ -185,6 +220,7 @@ class Items:
         lent = [item.tensors for part in self.parts if type(part) is Segment for item, _ in part.lent.values()]
         return [*lent, *(part for part in self.parts if type(part) is not Segment)]
 
+    @_keeping_gradients
     def whole(self) -> Segment | None:
         """All items as one segment, if some are in a segment and all have one type."""
         with contextlib.suppress(Unrollable):
@@ -274,7 +310,7 @@ class Items:
             return self.plain()[index]
         if type(index) is not slice:
             return segment.item(index)
-        part = Items([Segment(segment.rows.map(lambda rows: lists.part(rows, index)))])
+        part = Items([segment.part(index)])
         part.has_slices = True
         return part
 

@@ -159,6 +159,12 @@ def _stacked(items: Sequence[Any], device: torch.device) -> Packed:
     return Packed([lists.stack(column) for column in zip(*[item.tensors for item in packed])], packed[0].form)
 
 
+def require_grad(sources: Sequence[object]) -> bool:
+    """Whether a tensor in these lists does."""
+    held = [items for items in sources if not (isinstance(items, (list, tuple)) and kind_of(items[0]))]
+    return any(isinstance(leaf, Tensor) and leaf.requires_grad for leaf in _trees.leaves(held))
+
+
 def copied(sources: Sequence[object]) -> frozenset[int]:
     """The ids of these lists, and the memory of their tensors. A rolled loop reads copies of them."""
     found: set[int] = set()

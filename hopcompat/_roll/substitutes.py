@@ -155,7 +155,10 @@ def join(function: Callable[..., Any], values: Any, /, *arguments: Any, **option
     joining = JOINING[id(function)]
     is_usual = options.keys() <= ({"dtype", "device"} if joining is nested.tensor else {"dim"})
     result = joining(values, *arguments, **options) if is_usual else None
-    return function(values.plain(), *arguments, **options) if result is None else result
+    if result is None:
+        return function(values.plain(), *arguments, **options)
+    # The result may be the list's own rows.
+    return result if torch.is_grad_enabled() or not getattr(result, "requires_grad", False) else result.detach()
 
 
 def of(function: Any) -> Callable[..., Any] | None:

@@ -76,6 +76,7 @@ class Trip:
     read_whole: tuple[str, ...] = ()  # the lists whose carries have all their items, and not only the loop's
     earlier: Mapping[str, Packed] = field(default_factory=dict)  # the rows of the lists that are carries
     may_collect: bool = False  # whether its lists could be carries, and are not
+    has_tracked_items: bool = False  # under `no_grad`, whether it is over a list whose items require grad
 
     def __call__(self, carry: State, rows: Values) -> tuple[State, Values]:
         """For each list, the outputs are its new `rows`, their `mask`, and a `holder`: a variable with the last."""
@@ -186,7 +187,7 @@ class Trip:
             is_variable = name in site.carried and not name.startswith(FLAG)
             uses += [use if is_variable and kind == TENSOR else None for kind in packed.form.kinds]
         writes_others = site.writes_others_later or not site.written_later.isdisjoint(self.shared)
-        return References(tuple(uses), writes_others, self.settled, self.makes_a_trip)
+        return References(tuple(uses), writes_others, self.settled, self.makes_a_trip, self.has_tracked_items)
 
     def _check_blanks(self, carry: State, rows: Values) -> None:
         variables = Variables(self.site, self.body, self.device)

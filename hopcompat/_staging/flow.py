@@ -89,3 +89,4 @@ class Aliases:
     length: int | None  # the position among the arguments of a tensor that has a row for each trip
     restores: bool  # whether any result is to be replaced by another object
     writes_start: bool = False  # whether it runs once, writes to a tensor that a place holds, and assigns that place
+    tracked: frozenset[int] = frozenset()  # under `no_grad`, a branch's results that may be tensors that require grad

@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from hopcompat import _compat, _trees
-from hopcompat._call import Call, Function, Tree, Use
+from hopcompat._call import Call, Function, References, Tree, Use
 from hopcompat._compat.layouts import estimates
 from hopcompat._errors import Peel, StateError, fail, is_library, located
 from hopcompat._ir.records import Spec, counter_device
@@ -24,7 +24,7 @@ from hopcompat._staging import aliasing
 from hopcompat._staging.capture import Captured
 from hopcompat._staging.flow import TRIPS, Aliases, Flow, Origin
 from hopcompat._trace import side_effects
-from hopcompat._trace.session import Session, current_session
+from hopcompat._trace.session import Session, current_session, is_under_no_grad
 from hopcompat._trace.variables import Role, Variable
 
 # In `Call.met`, for each peeled trip that wrote to a place's tensor and then assigned the place
@@ -66,6 +66,7 @@ class _Frame:
     # The containers that inner operators have rebuilt, each with its place's name and what it held then
     rebuilt: list[tuple[str, object, list[object]]] = dataclasses.field(default_factory=list)
     writes_outside: bool = False  # whether it writes to a copy, where Python may write to a tensor from outside
+    enables_grad: bool = False  # whether it is called under `no_grad`, and a result has a gradient all the same
 
     def alternatives(self, value: object) -> list[object]:
         """The objects that `value` may be."""
@@ -246,6 +247,9 @@ class Identities:
         written = {i for i, start in enumerate(held) if session.unwrap(start.tensor) is not start.start}
         if self._call.repeats:
             flow = _with_whole_views(flow, written | flow.upstream(written), outputs, frame.starts)
+        made = [tensor for tensor in (*outputs, *(item.tensor for item in frame.items)) if session.owns(tensor)]
+        bases = [] if session.has_grad else [_compat.base_of(tensor) for tensor in made]
+        frame.enables_grad |= any(not base.is_leaf and session.variable_of(base) is None for base in bases)
         missed = {origin for result in copies for origin in possible(result)}
         through = {origin.number for origin in missed if origin.kind == "start"}
         frame.writes_outside |= any(origin.kind == "outside" for origin in missed)
@@ -289,6 +293,7 @@ class Identities:
             self._check_comparisons(other, call.repeats and other is run)
             if (frame := _current()) is not None:
                 frame.autograd |= other.frame.autograd
+                frame.enables_grad |= other.frame.enables_grad
                 frame.writes_outside |= other.frame.writes_outside
                 frame.writes_outside |= not call.repeats and any(map(self._is_place, other.through_copies))
         if not call.repeats or (call.kind == "scan" and isinstance(call.trips, int) and call.trips == 0):
@@ -297,6 +302,7 @@ class Identities:
         self._check_writes(run, captured)
         if call.references is not None:
             self._check_first_items(run, call.references.settled)
+            self._check_gradients(run, call.references)
             self._check_later_writes(run, call.references.writes_others_later)
 
     def aliases(self, tensors: list[Tensor]) -> Aliases | None:
@@ -313,13 +319,21 @@ class Identities:
             for flow in flows
             for i in wanted
         )
-        restores = self._restores and is_plain_test and (has_names or bool(self._buffers))
+        tracked = frozenset(() if call.repeats or torch.is_grad_enabled() else filter(self._may_be_tracked, wanted))
+        restores = self._restores and is_plain_test and (has_names or bool(self._buffers or tracked))
         if not restores and not self._originals and current_session() is None:
             return None
         outside = tuple(positions.get(id(tensor)) for tensor in self._outside)
         length = next((positions[id(rows)] for rows in call.xs if id(rows) in positions), None)
         buffers, is_sure = frozenset(self._buffers), call.references is not None and call.references.makes_a_trip
-        return Aliases(flows, call.repeats, is_sure, shared, buffers, outside, length, restores, bool(self._originals))
+        writes = bool(self._originals)
+        return Aliases(flows, call.repeats, is_sure, shared, buffers, outside, length, restores, writes, tracked)
+
+    def _may_be_tracked(self, output: int) -> bool:
+        """Whether a side of a branch gives a tensor from outside that requires grad."""
+        origins = [run.flow.exact[output] for run in self._runs.values()]
+        with _compat.disable_torch_function():
+            return any(o.kind == "outside" and _compat.requires_grad(self._outside[o.number]) for o in origins)
 
     def _is_visible(self, carry: int) -> bool:
         """Whether other code may hold the tensor that this carry starts from."""
@@ -429,6 +443,52 @@ class Identities:
             if item.escapes and any(map(self._is_visible, named)) and len(passing) > settled:
                 message = f"It adds the first value of `{self._call.carry_names[named[0]]}` to `{item.name}`."
                 self._peel(len(passing) - settled, f"{message}\nAdd a `.clone()`.")
+
+    def _check_gradients(self, run: _Followed, references: References) -> None:
+        """Under `no_grad` a copy has no gradient, where Python hands on a tensor from before with its own."""
+        call, flow = self._call, run.flow
+        is_outermost = _compat.runs_for_real() and not torch.is_grad_enabled() and not _compat.in_function_forward()
+        if not is_outermost and not is_under_no_grad():
+            return
+
+        if run.frame.enables_grad:
+            fail(
+                StateError,
+                "It runs under `no_grad`, and keeps a tensor that it has made with grad.\n"
+                "Give that tensor a `.detach()`, or move `no_grad` into the loop.",
+            )
+
+        def is_tracked(origin: Origin) -> bool:
+            if origin.kind == "fresh":
+                return False
+            tensor = (call.carry if origin.kind == "start" else self._outside)[origin.number]
+            if origin.kind == "outside" and any(tensor is rows for rows in call.xs):
+                return references.has_tracked_items
+            with _compat.disable_torch_function():
+                return _compat.requires_grad(tensor)
+
+        def is_restored(carry: int) -> bool:
+            chain = [flow.possible[i] == {flow.exact[i]} for i in {carry, *flow.upstream([carry])}]
+            is_counted = self._counts and self._device.type != "xla" and not flow.may_skip
+            return flow.exact[carry] == ("start", carry) or (all(chain) and is_counted)
+
+        is_sure = references.makes_a_trip or call.kind == "scan"
+        results = [
+            (call.carry_names[carry], flow.reach(carry) | (set() if is_sure else {Origin("start", carry)}))
+            for carry, use in enumerate(self._uses)
+            if use and use.is_read_later and not is_restored(carry)
+        ]
+        for item, origins in zip(run.frame.items, run.items):
+            results.append((item.name, origins.union(*[flow.reach(o.number) for o in origins if o.kind == "start"])))
+        for name, origins in results:
+            if tracked := [origin for origin in origins if is_tracked(origin)]:
+                message = (
+                    f"Under `no_grad`, `{name}` may keep a tensor that requires grad, and a copy would lose its "
+                    "gradient.\nGive it that tensor's `.detach()`."
+                )
+                if is_outermost and all(origin.kind == "start" for origin in tracked):
+                    self._peel(1, message)
+                fail(StateError, message)
 
     def _check_later_writes(self, run: _Followed, writes_others: bool) -> None:
         """A result that may be a view, or may have another name, is a copy. No write after the loop may show that."""

@@ -334,6 +334,14 @@ def sizes_may_vary() -> bool:
     return (session := current_session()) is not None and session.scope.varying.is_allowed
 
 
+def is_under_no_grad() -> bool:
+    """Whether a body that is being traced with grad has turned it off. A tensor from before still has its gradient."""
+    session = current_session()
+    if session is None or not session.has_grad or session.is_in_backward:
+        return False
+    return not torch.is_grad_enabled() and not _compat.in_function_forward()
+
+
 def current_session() -> Session | None:
     tracer = current()
     return tracer if isinstance(tracer, Session) else None

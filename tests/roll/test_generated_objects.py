@@ -25,6 +25,15 @@ from hopcompat._trace import deadline
 
 pytestmark = pytest.mark.skipif(DEVICE != "cpu", reason="the front end is the same on every device")
 
+CUTTING = 10_000  # From this seed on, all programs train, and many of their statements cut a gradient.
+HARD = {
+    "repeated item": 29,
+    "error in a draft": 67,
+    "swap in a branch": 81,
+    "first item": 300,
+    "branch without grad": 3099,
+    "write before backward": 3383,
+}
 VARIABLES = ["a", "b"]
 PLACES = [*VARIABLES, *VARIABLES, "o.h", "o.g", 'o.table["t"]', "o.pair[0]", "box.t", "o.box.t"]
 CHANGES = [
@@ -65,8 +74,13 @@ class World:
 class Program:
     def __init__(self, seed):
         self.random, self.lines = random.Random(seed), ["def program(o):"]
+        self.cuts = seed >= CUTTING
         self.write(1, f"a, b = {self.start()}, {self.start()}")
         self.write(1, f"box, ys = {self.pick('o.box', 'Box(a)', 'Box(o.x[2] * 1)')}, []")
+        if self.cuts:
+            self.write(1, f"{self.pick(*PLACES)} = o.weight * 2")
+            self.write(1, f"with torch.{self.pick('no_grad', 'enable_grad', 'enable_grad')}():")
+        start = len(self.lines)
         if self.random.random() < 0.8:
             self.write(1, "for i, row in enumerate(o.x):")
         else:
@@ -74,7 +88,11 @@ class Program:
             self.write(1, "while i < 5 and row.sum() < 9:")
             self.write(2, "i += 1")
         self.block(2, self.random.randint(1, 4))
-        if self.random.random() < 0.3:
+        if self.cuts:
+            self.lines[start:] = [f"    {line}" for line in self.lines[start:]]
+            self.write(1, "with torch.no_grad():")
+            self.write(2, f"a = {self.pick('a', 'ys[0] if ys else a', 'sum(ys, a)', '[*ys, a][0]')}")
+        elif self.random.random() < 0.3:
             self.write(1, f"{self.pick(*PLACES)}.mul_(2)")
         self.write(1, f"return {', '.join(self.random.sample(['a', 'b', 'box', 'ys'], 2))}")
 
@@ -117,6 +135,9 @@ class Program:
 
     def simple(self):
         place, other, value = self.pick(*PLACES), self.pick(*PLACES), self.value()
+        if self.cuts and self.random.random() < 0.4:
+            cut = self.pick("torch.ones(3)", f"{place}.detach()", f"{other}.detach() * 0.5", "row * 1")
+            return self.pick(f"{place} = {cut}", f"{place} = {cut}", f"ys.append({self.pick(cut, other)})")
         return self.pick(
             *[f"{place} = {value}"] * 5,
             f"{place} = {other}",
@@ -150,7 +171,8 @@ def gradient(values, weight):
 
 def is_rolled(seed):
     """Compares all that the caller can reach, over three calls with a change between them. Odd seeds train."""
-    function, ours, theirs = generated(seed), World(seed % 2 == 1), World(seed % 2 == 1)
+    function, trains = generated(seed), seed % 2 == 1 or seed >= CUTTING
+    ours, theirs = World(trains), World(trains)
     fast = hc.compile(hc.roll(function))
     with lowerings() as seen, warnings.catch_warnings(), _context.setting(validates=False):
         warnings.filterwarnings("ignore", "The loop at .* stays a Python loop")
@@ -181,9 +203,7 @@ def test_a_sample():
 
 
 @pytest.mark.usefixtures("_without_a_compiler")
-@pytest.mark.parametrize(
-    "seed", [29, 67, 81, 300], ids=["repeated item", "error in a draft", "swap in a branch", "first item"]
-)
+@pytest.mark.parametrize("seed", HARD.values(), ids=HARD)
 def test_hard_programs(seed):
     with mock.patch.object(fixed_point._Facts, "trace", autospec=True, side_effect=fixed_point._Facts.trace) as trace:
         is_rolled(seed)
@@ -202,6 +222,12 @@ def test_a_trace_that_runs_out_of_time_leaves_nothing_behind(seed, calls, monkey
     monkeypatch.setattr(deadline, "check", check)
     is_rolled(seed)
     assert next(left) < 0
+
+
+@pytest.mark.usefixtures("_without_a_compiler")
+@pytest.mark.parametrize("seed", [pytest.param(CUTTING + n, marks=[pytest.mark.full] * (n >= 8)) for n in range(60)])
+def test_cut_gradients(seed, record_property):
+    record_property("rolled", is_rolled(seed))
 
 
 @pytest.mark.full
