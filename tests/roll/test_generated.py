@@ -13,7 +13,7 @@ import hopcompat as hc
 
 TENSORS = ["a", "b", "c"]
 # In these, `roll` cannot show that no write reaches a second name of a tensor, so a loop stays Python.
-WITH_SECOND_NAMES = (30, 78)
+WITH_SECOND_NAMES = (30,)
 
 
 class Program:
