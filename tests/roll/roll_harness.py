@@ -2,6 +2,7 @@
 
 import copy
 
+import pytest
 import torch
 from harness import DEVICE, ON_XLA, assert_same, compiled_runs, gradients, lowerings, state, sync, to
 from torch import nn
@@ -11,6 +12,18 @@ import hopcompat as hc
 from hopcompat._roll import outcomes
 
 LOWERED = "xla" if ON_XLA else "lowered"
+TARGETS = [LOWERED, pytest.param("compiled", marks=pytest.mark.full)]
+
+
+class Cases(dict):
+    """For each function, a part of the warning that says why its loop stays Python, or else None."""
+
+    def rolls(self, function):
+        self[function] = None
+        return function
+
+    def stays_python(self, cause):
+        return lambda function: self.setdefault(function, cause) and function
 
 
 def loss(outputs):

@@ -10,13 +10,13 @@ import plain
 import pytest
 import torch
 from harness import DEVICE, ON_XLA, assert_same, lowerings
-from roll_harness import LOWERED, compare, prepared, reachable
+from roll_harness import LOWERED, TARGETS, Cases, compare, prepared, reachable
 
 import hopcompat as hc
 from hopcompat._roll import outcomes
 
-CASES = {}
-TARGETS = [LOWERED, pytest.param("compiled", marks=pytest.mark.full)]
+CASES = Cases()
+rolls, stays_python = CASES.rolls, CASES.stays_python
 
 
 @dataclasses.dataclass
@@ -28,15 +28,6 @@ def world(steps):
     generator = torch.Generator().manual_seed(0)
     u, v, w, h, g, x = (torch.randn(n, generator=generator).to(DEVICE) for n in (*[(3,)] * 5, (steps, 3)))
     return types.SimpleNamespace(u=u, v=v, w=w, x=x, state=State(h), other=State(g))
-
-
-def rolls(function):
-    CASES[function] = None
-    return function
-
-
-def stays_python(cause):
-    return lambda function: CASES.setdefault(function, cause) and function
 
 
 # Buffers that change places

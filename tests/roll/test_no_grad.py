@@ -8,21 +8,12 @@ import plain
 import pytest
 import torch
 from harness import DEVICE, assert_same, lowerings
-from roll_harness import LOWERED, prepared
+from roll_harness import LOWERED, TARGETS, Cases, prepared
 
 import hopcompat as hc
 
-CASES = {}
-TARGETS = [LOWERED, pytest.param("compiled", marks=pytest.mark.full)]
-
-
-def rolls(function):
-    CASES[function] = None
-    return function
-
-
-def stays_python(cause):
-    return lambda function: CASES.setdefault(function, cause) and function
+CASES = Cases()
+rolls, stays_python = CASES.rolls, CASES.stays_python
 
 
 def outcome(function):
